@@ -1,0 +1,105 @@
+"""Variable-length sequences in fixed-capacity arrays, so that text can live in a compiled program."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Int
+
+
+class Span(NamedTuple):
+    """The first `length` entries of `data`; the rest are zero. Leading axes are batch axes."""
+
+    data: Int[Array, "*batch capacity"]
+    length: Int[Array, "*batch"]
+
+    @property
+    def capacity(self) -> int:
+        return self.data.shape[-1]
+
+    @property
+    def mask(self) -> Array:
+        return jnp.arange(self.capacity) < jnp.asarray(self.length)[..., None]
+
+
+Text: TypeAlias = Span  # UTF-8 bytes, uint8
+Tokens: TypeAlias = Span  # vocabulary ids, int32
+
+
+def stack_rows(rows: Sequence[Sequence[int]], dtype: type = np.int32) -> Span:
+    """Host sequences of unequal length as one batched span."""
+    data = np.zeros((len(rows), max(1, *map(len, rows))), dtype)
+    for index, row in enumerate(rows):
+        data[index, : len(row)] = list(row)
+    return Span(jnp.asarray(data), jnp.asarray([len(row) for row in rows], jnp.int32))
+
+
+def from_list(values: Sequence[int], dtype: type = np.int32) -> Span:
+    return take(stack_rows([values], dtype), 0)
+
+
+def to_list(span: Span) -> list[int]:
+    return np.asarray(span.data)[: int(span.length)].tolist()
+
+
+def take(table: Span, index: ArrayLike) -> Span:
+    """Row `index` of a batched span."""
+    return Span(jnp.asarray(table.data)[index], jnp.asarray(table.length)[index])
+
+
+def cut(span: Span, start: ArrayLike, stop: ArrayLike, capacity: int | None = None) -> Span:
+    """`span[start:stop]`, shortened to `capacity` if it is longer."""
+    capacity = span.capacity if capacity is None else capacity
+    length = jnp.clip(jnp.minimum(stop, span.length) - start, 0, capacity)
+    source = jnp.asarray(start)[..., None] + jnp.arange(capacity)
+    return _gather(span.data, source, length)
+
+
+def resize(span: Span, capacity: int) -> Span:
+    """The same content at another capacity; what does not fit is dropped."""
+    padding = [(0, 0)] * (span.data.ndim - 1) + [(0, max(0, capacity - span.capacity))]
+    return Span(jnp.pad(span.data, padding)[..., :capacity], jnp.minimum(span.length, capacity))
+
+
+def when(condition: ArrayLike, span: Span) -> Span:
+    """`span` where the condition holds, and nothing elsewhere."""
+    condition = jnp.asarray(condition)
+    return Span(jnp.where(condition[..., None], span.data, 0), jnp.where(condition, span.length, 0))
+
+
+def concatenate(parts: Sequence[Span], capacity: int | None = None) -> Span:
+    """The parts one after another. Batch axes broadcast; by default everything fits."""
+    batch = jnp.broadcast_shapes(*(jnp.shape(part.length) for part in parts))
+    data = jnp.concatenate([jnp.broadcast_to(p.data, (*batch, p.capacity)) for p in parts], -1)
+    lengths = jnp.stack([jnp.broadcast_to(p.length, batch) for p in parts], -1)
+    return _close_gaps(data, lengths, np.array([p.capacity for p in parts]), capacity)
+
+
+def flatten(parts: Span, capacity: int | None = None) -> Span:
+    """Concatenates along the last batch axis: `[..., n, capacity]` becomes one span."""
+    data = parts.data.reshape(*parts.data.shape[:-2], -1)
+    return _close_gaps(
+        data, parts.length, np.full(parts.length.shape[-1], parts.capacity), capacity
+    )
+
+
+def _close_gaps(data: Array, lengths: Array, widths: np.ndarray, capacity: int | None) -> Span:
+    capacity = data.shape[-1] if capacity is None else capacity
+    ends = jnp.cumsum(lengths, -1)
+    # An output position reads further right by the padding of every part that ended before it.
+    gaps = jnp.zeros((*lengths.shape[:-1], capacity), jnp.int32)
+    add_gaps = jnp.vectorize(
+        lambda row, at, gap: row.at[at].add(gap, mode="drop"), signature="(c),(n),(n)->(c)"
+    )
+    source = jnp.arange(capacity) + jnp.cumsum(add_gaps(gaps, ends, widths - lengths), -1)
+    return _gather(data, source, jnp.minimum(ends[..., -1], capacity))
+
+
+def _gather(data: Array, source: Array, length: Array) -> Span:
+    batch = jnp.shape(length)
+    source = jnp.broadcast_to(source, (*batch, source.shape[-1]))
+    data = jnp.broadcast_to(data, (*batch, data.shape[-1]))
+    gathered = Span(jnp.take_along_axis(data, source, -1, mode="clip"), length)
+    return Span(jnp.where(gathered.mask, gathered.data, 0), length.astype(jnp.int32))

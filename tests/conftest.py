@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before JAX starts: never probe for accelerators, and simulate devices for the mesh tests.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of upstream RAGEN's outputs, which is kept beside the repository."""
+    folder = Path(__file__).parents[2] / "shared" / "reference"
+    if not folder.is_dir():
+        pytest.skip(f"upstream's reference outputs are not at {folder}")
+    return folder
