@@ -1,0 +1,109 @@
+"""Reads a reply inside a compiled program. Every function takes one text; callers `vmap`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from ragen_jax.text.span import Text, cut, resize, stack_rows
+
+THINK, END_THINK, ANSWER, STOP = "<think>", "</think>", "<answer>", "</answer>"
+NEVER_IN_UTF8 = 0xFF
+
+
+class Reply(NamedTuple):
+    well_formed: Bool[Array, ""]
+    think_length: Int[Array, ""]  # in bytes
+    answer: Text
+
+
+def opening_tag(enable_think: bool) -> str:
+    """The tag that every reply is forced to start with."""
+    return THINK if enable_think else ANSWER
+
+
+def parse_reply(reply: Text, enable_think: bool) -> Reply:
+    r"""Matches `(.*?)</think>\s*<answer>(.*?)</answer>` at the start of `reply`.
+
+    `reply` is what follows the opening tag, so without thinking the pattern is `(.*?)</answer>`.
+    A reply that does not match has no reasoning and an empty answer.
+    """
+    position = jnp.arange(reply.capacity)
+    think_length = start = jnp.int32(0)
+    if enable_think:
+        next_visible = jax.lax.cummin(
+            jnp.where(_is_space(reply.data), reply.capacity, position), reverse=True
+        )
+        after_tag = next_visible.at[position + len(END_THINK)].get(mode="clip")
+        opens_answer = occurrences(reply, ANSWER).at[after_tag].get(mode="clip")
+        think_length = _first(occurrences(reply, END_THINK) & opens_answer)
+        start = after_tag.at[think_length].get(mode="fill", fill_value=reply.capacity) + len(ANSWER)
+    stop = _first(occurrences(reply, STOP) & (position >= start))
+    well_formed = stop < reply.capacity
+    return Reply(
+        well_formed,
+        jnp.where(well_formed, think_length, 0),
+        cut(reply, start, jnp.where(well_formed, stop, 0)),
+    )
+
+
+def split_actions(answer: Text, separator: str | None, limit: int, capacity: int) -> Text:
+    """The first `limit` non-empty pieces of `answer`, trimmed; unused slots have length 0.
+
+    A piece longer than `capacity` is cut short and its last byte becomes 0xFF. No UTF-8 string
+    holds that byte, so the stump never equals a valid action.
+    """
+    position = jnp.arange(answer.capacity)
+    visible = answer.mask & ~_is_space(answer.data)
+    separates = occurrences(answer, separator) if separator else jnp.zeros_like(visible)
+    separator_length = len((separator or "").encode())
+
+    def read_piece(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        cursor, count, starts, stops = carry
+        end = _first(separates & (position >= cursor))
+        content = visible & (position >= cursor) & (position < end)
+        start, stop = _first(content), jnp.max(jnp.where(content, position + 1, 0))
+        slot = jnp.arange(limit) == count
+        starts, stops = jnp.where(slot, start, starts), jnp.where(slot, stop, stops)
+        return end + separator_length, count + (stop > 0), starts, stops
+
+    unused = jnp.zeros(limit, jnp.int32)
+    *_, starts, stops = jax.lax.while_loop(
+        lambda carry: (carry[0] < answer.length) & (carry[1] < limit),
+        read_piece,
+        (jnp.int32(0), jnp.int32(0), unused, unused),
+    )
+    actions = cut(answer, starts, stops, capacity)
+    spoilt = (stops - starts > capacity)[:, None] & (jnp.arange(capacity) == capacity - 1)
+    return Text(jnp.where(spoilt, np.uint8(NEVER_IN_UTF8), actions.data), actions.length)
+
+
+def match(text: Text, options: Sequence[str]) -> Int[Array, ""]:
+    """The index of the first option equal to `text` but for ASCII case, or -1."""
+    table = stack_rows([option.encode().lower() for option in options], np.uint8)
+    data = resize(text, table.capacity).data
+    lowered = jnp.where((data >= ord("A")) & (data <= ord("Z")), data | 0x20, data)
+    equal = jnp.all((lowered == table.data) | ~table.mask, -1) & (text.length == table.length)
+    return jnp.where(equal.any(), jnp.argmax(equal), -1).astype(jnp.int32)
+
+
+def occurrences(text: Text, pattern: str) -> Bool[Array, "*batch capacity"]:
+    """Where `pattern` starts in `text`, overlaps included."""
+    wanted = pattern.encode()
+    padded = resize(text, text.capacity + len(wanted)).data
+    found = jnp.arange(text.capacity) + len(wanted) <= jnp.asarray(text.length)[..., None]
+    for offset, byte in enumerate(wanted):
+        found &= padded[..., offset : offset + text.capacity] == byte
+    return found
+
+
+def _is_space(data: Array) -> Array:
+    return (data == ord(" ")) | ((data >= ord("\t")) & (data <= ord("\r")))
+
+
+def _first(flags: Array) -> Array:
+    """The index of the first true flag, or the number of flags."""
+    return jnp.min(jnp.where(flags, jnp.arange(flags.size), flags.size))
