@@ -1,0 +1,114 @@
+"""Grouped-query attention, in parts that are merged by their softmax statistics.
+
+A row attends to up to two things: a prefix that it shares with its neighbours, and its own tokens.
+Queries are `[rows, kv_heads, group, tokens, head_dim]`, already scaled; `group` counts the query
+heads of one key head.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from ragen_jax.models.architecture import Architecture
+from ragen_jax.models.cache import Cache
+
+_MASKED = -1e30  # finite, so that a part with no visible key merges to nothing instead of NaN
+_CACHE_BLOCK = 128
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys, before division by the softmax denominator."""
+
+    weighted: Float[Array, "*queries head_dim"]
+    peak: Float[Array, "*queries 1"]
+    total: Float[Array, "*queries 1"]
+
+    def merge(self, other: "Partial") -> "Partial":
+        peak = jnp.maximum(self.peak, other.peak)
+        mine, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        weighted = mine * self.weighted + theirs * other.weighted
+        return Partial(weighted, peak, mine * self.total + theirs * other.total)
+
+    def normalized(self) -> Array:
+        return self.weighted / self.total
+
+
+def _attend(
+    queries: Array,
+    keys: Float[Array, "rows kv_heads keys head_dim"],
+    values: Float[Array, "rows kv_heads keys head_dim"],
+    visible: Bool[Array, "#rows 1 1 #tokens keys"],
+) -> Partial:
+    keys, values = keys.astype(queries.dtype), values.astype(queries.dtype)
+    scores = jnp.einsum("rhgtd,rhkd->rhgtk", queries, keys, preferred_element_type=jnp.float32)
+    scores = jnp.where(visible, scores, _MASKED)
+    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    weighted = jnp.einsum(
+        "rhgtk,rhkd->rhgtd",
+        weights.astype(values.dtype),
+        values,
+        preferred_element_type=jnp.float32,
+    )
+    return Partial(weighted, peak, weights.sum(-1, keepdims=True))
+
+
+def attend_causally(queries: Array, keys: Array, values: Array) -> Partial:
+    """Rows are padded on the right, so the causal mask alone hides the padding."""
+    return _attend(queries, keys, values, jnp.tri(keys.shape[2], dtype=bool))
+
+
+def attend_to_prefix(queries: Array, keys: Array, values: Array, length: Array) -> Partial:
+    """Each prefix serves a run of adjacent rows, and is read once for all of them."""
+    rows, kv_heads, group, tokens, head_dim = queries.shape
+    prefixes = keys.shape[0]
+    folded = queries.reshape(prefixes, -1, kv_heads, group, tokens, head_dim).swapaxes(1, 2)
+    folded = folded.reshape(prefixes, kv_heads, -1, tokens, head_dim)
+    visible = jnp.arange(keys.shape[2]) < length[:, None, None, None, None]
+
+    def unfold(x: Array) -> Array:
+        x = x.reshape(prefixes, kv_heads, -1, group, tokens, x.shape[-1]).swapaxes(1, 2)
+        return x.reshape(rows, kv_heads, group, tokens, -1)
+
+    return jax.tree.map(unfold, _attend(folded, keys, values, visible))
+
+
+def attend_to_cache(queries: Array, cache: Cache, layer: Array, filled: Array) -> Partial:
+    """Reads the cache in blocks as far as `filled`, so its capacity costs no time."""
+    _, rows, kv_heads, capacity, head_dim = cache.keys.shape
+    block = min(_CACHE_BLOCK, -(-capacity // 4))
+    own_slots = cache.length[:, None] + jnp.arange(queries.shape[3])
+
+    def add_block(index: Array, so_far: Partial) -> Partial:
+        start = jnp.minimum(index * block, capacity - block)  # the last block may overlap
+        keys, values = (
+            jax.lax.dynamic_slice(x, (layer, 0, 0, start, 0), (1, rows, kv_heads, block, head_dim))
+            for x in (cache.keys, cache.values)
+        )
+        slots = start + jnp.arange(block)
+        visible = (slots >= index * block) & (slots <= own_slots[:, None, None, :, None])
+        return so_far.merge(_attend(queries, keys[0], values[0], visible))
+
+    zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+    nothing = Partial(jnp.zeros(queries.shape, jnp.float32), zeros + _MASKED, zeros)
+    return jax.lax.fori_loop(0, jnp.maximum(-(-filled // block), 1), add_block, nothing)
+
+
+def rotary_angles(architecture: Architecture, positions: Int[Array, "rows tokens"]) -> Array:
+    exponents = np.arange(0, architecture.head_dim, 2) / architecture.head_dim
+    frequencies = architecture.rope_theta**-exponents
+    if scaling := architecture.rope_scaling:
+        turns = scaling.original_context * frequencies / (2 * np.pi)
+        band = scaling.high_freq_factor - scaling.low_freq_factor
+        kept = np.clip((turns - scaling.low_freq_factor) / band, 0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
+    return positions[:, :, None, None] * frequencies.astype(np.float32)
+
+
+def rotate(x: Float[Array, "rows tokens heads head_dim"], cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    return rotated.astype(x.dtype)

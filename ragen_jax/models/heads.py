@@ -1,0 +1,41 @@
+"""From hidden states to next-token distributions and to values."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from ragen_jax.models.decoder import Params
+
+IMPOSSIBLE = -1e30  # a logit; finite, so that entropy and its gradient stay finite
+
+
+def language_logits(params: Params, hidden: Float[Array, "*batch width"]) -> Array:
+    table = params.get("unembedding", params["embedding"]).astype(hidden.dtype)
+    return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
+
+
+def next_token_log_probs(
+    params: Params, hidden: Float[Array, "*batch width"], vocab_size: int, temperature: ArrayLike
+) -> Float[Array, "*batch vocab"]:
+    """The policy's distribution, for sampler and trainer alike.
+
+    Checkpoints pad their tables past the tokenizer's `vocab_size`; those ids get no mass.
+    """
+    logits = language_logits(params, hidden) / temperature
+    if logits.shape[-1] > vocab_size:
+        logits = jnp.where(jnp.arange(logits.shape[-1]) < vocab_size, logits, IMPOSSIBLE)
+    return jax.nn.log_softmax(logits)
+
+
+def log_prob_and_entropy(log_probs: Array, tokens: Array) -> tuple[Array, Array]:
+    chosen = jnp.take_along_axis(log_probs, tokens[..., None], -1)[..., 0]
+    return chosen, -jnp.sum(jnp.exp(log_probs) * log_probs, -1)
+
+
+def initial_value_head(width: int) -> Params:
+    return {"weights": jnp.zeros(width), "offset": jnp.zeros(())}
+
+
+def values(head: Params, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch"]:
+    return hidden.astype(jnp.float32) @ head["weights"] + head["offset"]
