@@ -1,0 +1,87 @@
+"""From `model.path` to the files of a checkpoint."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from ragen_jax.errors import InputError
+
+_DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+_FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".gguf")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_EXPECTED = (
+    "Give a folder that holds config.json, or a hub id such as 'Qwen/Qwen2.5-0.5B-Instruct'."
+)
+
+
+def locate_model(path: str, *, weights: bool = True) -> Path:
+    """The folder of a local checkpoint or of a hub id, downloading only the files that are used."""
+    folder = Path(path).expanduser()
+    if path and folder.is_dir():
+        return folder.resolve()
+    if folder.is_file():
+        raise InputError(f"model.path={path!r} is a file. {_EXPECTED}")
+    if not _could_be_hub_id(path):
+        raise InputError(f"model.path={path!r} is not an existing folder. {_EXPECTED}")
+    return _download(path, [*_DESCRIPTION_FILES, *(_WEIGHT_FILES if weights else ())])
+
+
+def _could_be_hub_id(path: str) -> bool:
+    # "runs/typo" is spelt like a hub id, but an existing "runs" says that a folder was meant.
+    return (
+        _HUB_ID.fullmatch(path) is not None
+        and not path.endswith(_FILE_SUFFIXES)
+        and not Path(path).parent.is_dir()
+    )
+
+
+def _download(hub_id: str, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns))
+    except hub_errors.GatedRepoError as error:
+        raise InputError(
+            f"model.path={hub_id!r} is gated. Request access at https://huggingface.co/{hub_id}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise InputError(
+            f"model.path={hub_id!r} is neither a folder nor a model on the Hugging Face hub. "
+            "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    # A failed transfer raises the types of whichever HTTP client this hub version is built on.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"model.path={hub_id!r} is not a folder and could not be downloaded "
+            f"({type(error).__name__}: {reason}). Check the spelling, the connection and "
+            "HF_HUB_OFFLINE, or give a local folder."
+        ) from error
+
+
+def unusable(file: Path, problem: str) -> InputError:
+    return InputError(f"model.path: {file} {problem}")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())  # from bytes, json skips a byte-order mark
+    except OSError as error:
+        raise unusable(file, f"cannot be read ({error.strerror}). {_EXPECTED}") from error
+    except ValueError as error:
+        raise unusable(file, f"is not valid JSON ({error}). Repair or replace it.") from error
+    if not isinstance(content, dict):
+        raise unusable(file, "does not hold a JSON object. Repair or replace it.")
+    return content

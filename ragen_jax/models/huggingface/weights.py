@@ -1,0 +1,146 @@
+"""From safetensors files straight onto the devices that hold each shard."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+from safetensors import SafetensorError, safe_open
+
+from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.models.huggingface.files import read_json, unusable
+from ragen_jax.sharding import weight_shardings
+
+# Our path to theirs. "{}" marks one tensor a layer, which we stack; a kernel is stored transposed.
+TENSOR_NAMES = {
+    "embedding": "model.embed_tokens.weight",
+    "unembedding": "lm_head.weight",
+    "final_norm/scale": "model.norm.weight",
+    "layers/attention_norm/scale": "model.layers.{}.input_layernorm.weight",
+    "layers/query/kernel": "model.layers.{}.self_attn.q_proj.weight",
+    "layers/query/bias": "model.layers.{}.self_attn.q_proj.bias",
+    "layers/query_norm/scale": "model.layers.{}.self_attn.q_norm.weight",
+    "layers/key/kernel": "model.layers.{}.self_attn.k_proj.weight",
+    "layers/key/bias": "model.layers.{}.self_attn.k_proj.bias",
+    "layers/key_norm/scale": "model.layers.{}.self_attn.k_norm.weight",
+    "layers/value/kernel": "model.layers.{}.self_attn.v_proj.weight",
+    "layers/value/bias": "model.layers.{}.self_attn.v_proj.bias",
+    "layers/out/kernel": "model.layers.{}.self_attn.o_proj.weight",
+    "layers/mlp_norm/scale": "model.layers.{}.post_attention_layernorm.weight",
+    "layers/gate/kernel": "model.layers.{}.mlp.gate_proj.weight",
+    "layers/up/kernel": "model.layers.{}.mlp.up_proj.weight",
+    "layers/down/kernel": "model.layers.{}.mlp.down_proj.weight",
+}
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+_REPLACE = "Download or copy the model again."
+
+
+class _Header(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class _Source(NamedTuple):
+    """The stored tensors that make up one of our weights."""
+
+    names: list[str]
+    stacked: bool
+    transposed: bool
+
+    def stored_axes(self, ours: tuple) -> tuple:
+        """Our shape or index, as it applies to each stored tensor."""
+        axes = ours[1:] if self.stacked else ours
+        return axes[::-1] if self.transposed else axes
+
+
+def load_params(folder: Path, decoder: Decoder, mesh: Mesh) -> Params:
+    """Float32 weights, sharded over `mesh`. The host holds one of them at a time."""
+    folder = Path(folder)
+    headers = _read_headers(folder)
+    tree = jax.eval_shape(lambda: decoder.initial_params(jax.random.key(0)))
+    shapes = {path: leaf.shape for path, leaf in flatten_dict(tree, sep="/").items()}
+    shardings = flatten_dict(weight_shardings(mesh, tree), sep="/")
+    sources = {path: _source(path, decoder.architecture.layers) for path in shapes}
+    for path, source in sources.items():
+        for name in source.names:
+            _check(folder, name, headers.get(name), source.stored_axes(shapes[path]))
+    params = {
+        path: jax.make_array_from_callback(
+            shape, shardings[path], functools.partial(_read_shard, headers, sources[path], shape)
+        ).block_until_ready()
+        for path, shape in shapes.items()
+    }
+    return unflatten_dict(params, sep="/")
+
+
+def _source(path: str, layers: int) -> _Source:
+    pattern = TENSOR_NAMES[path]
+    stacked = "{}" in pattern
+    names = [pattern.format(layer) for layer in range(layers)] if stacked else [pattern]
+    return _Source(names, stacked, transposed=path.endswith("/kernel"))
+
+
+def _read_shard(
+    headers: Mapping[str, _Header],
+    source: _Source,
+    shape: tuple[int, ...],
+    index: tuple[slice, ...] | None,
+) -> np.ndarray:
+    index = index or (slice(None),) * len(shape)
+    sizes = [len(range(size)[part]) for size, part in zip(shape, index, strict=True)]
+    shard = np.empty(sizes, np.float32)
+    names, targets = (source.names[index[0]], shard) if source.stacked else (source.names, [shard])
+    for name, target in zip(names, targets, strict=True):
+        # Closing after each tensor unmaps its pages, which would otherwise pile up as resident.
+        with safe_open(headers[name].file, framework="numpy") as file:
+            stored = file.get_slice(name)[source.stored_axes(index)]
+        target[...] = stored.T if source.transposed else stored
+    return shard
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.exists():
+        files = read_json(index).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
+            raise unusable(index, f"has no weight_map from tensors to files. {_REPLACE}")
+        return [folder / name for name in sorted(set(files.values()))]
+    convert = "Load it in transformers and call save_pretrained, which writes safetensors."
+    if any(folder.glob("pytorch_model*.bin")):
+        raise unusable(folder, f"has only PyTorch .bin weights. {convert}")
+    problem = f"has neither {single.name} nor {index.name}."
+    raise unusable(folder, f"{problem} {_REPLACE} Is it published in another format? {convert}")
+
+
+def _read_headers(folder: Path) -> dict[str, _Header]:
+    headers = {}
+    for path in _weight_files(folder):
+        if not path.exists():
+            raise unusable(path, f"is listed in the index but missing. {_REPLACE}")
+        try:
+            with safe_open(path, framework="numpy") as file:
+                for name in file.offset_keys():
+                    tensor = file.get_slice(name)
+                    headers[name] = _Header(path, tuple(tensor.get_shape()), tensor.get_dtype())
+        except (SafetensorError, OSError) as error:
+            raise unusable(path, f"is truncated or unreadable ({error}). {_REPLACE}") from error
+    return headers
+
+
+def _check(folder: Path, name: str, header: _Header | None, shape: tuple[int, ...]) -> None:
+    mismatch = "Check that config.json and the weights come from the same model."
+    if header is None:
+        raise unusable(folder, f"lacks the tensor {name}. {mismatch}")
+    if header.dtype not in _FLOAT_TYPES:
+        fix = f"Choose an unquantised release, in {', '.join(_FLOAT_TYPES)}."
+        raise unusable(header.file, f"stores {name} as {header.dtype}. {fix}")
+    if header.shape != shape:
+        problem = f"has {name} of shape {header.shape}, where {shape} is expected."
+        raise unusable(header.file, f"{problem} {mismatch}")
