@@ -1,0 +1,156 @@
+"""A batch of episodes. Each task owns a static range of rows, so tags mix without a `switch`."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from ragen_jax.envs import episode
+from ragen_jax.envs.base import Environment, non_ascii
+from ragen_jax.envs.episode import Episode, Rules, Split, Tree, TurnResult
+from ragen_jax.errors import InputError, unknown
+from ragen_jax.text.span import Text, resize
+
+__all__ = ["Arena", "Episodes", "Rules", "Task", "TurnResult"]
+
+Episodes: TypeAlias = Episode  # with a leading axis of rows
+
+SOLVER_BATCH = 16  # a search can take megabytes a row
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    tag: str
+    env: Environment
+    groups: int
+
+    def __post_init__(self) -> None:
+        if self.groups < 1:
+            raise InputError(
+                f"Tag {self.tag} has {self.groups} groups. Give it at least 1, or remove the tag."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Arena:
+    """Groups of episodes that share a start. A group's rows are adjacent, and so are a task's."""
+
+    tasks: tuple[Task, ...]
+    group_size: int
+    rules: Rules
+    split: Split
+
+    def __post_init__(self) -> None:
+        if not self.tasks:
+            raise InputError("The list of environment tags is empty. Name at least one.")
+        if self.group_size < 1:
+            raise InputError(f"Setting group_size is {self.group_size}, but must be at least 1.")
+        if self.split not in get_args(Split):
+            raise unknown("split", self.split, get_args(Split))
+
+    @property
+    def groups(self) -> int:
+        return sum(task.groups for task in self.tasks)
+
+    @property
+    def rows(self) -> int:
+        return self.groups * self.group_size
+
+    @property
+    def group_tasks(self) -> np.ndarray:
+        """Each group's index in `tasks`."""
+        return np.repeat(np.arange(len(self.tasks)), [task.groups for task in self.tasks])
+
+    @property
+    def instructions(self) -> tuple[str, ...]:
+        """Each task's complete system prompt."""
+        return tuple(episode.system_prompt(task.env, self.rules) for task in self.tasks)
+
+    @property
+    def alphabet(self) -> str:
+        """Every non-ASCII character that a message or a demonstration can hold."""
+        written = "".join(task.env.alphabet for task in self.tasks)
+        return non_ascii(written + self.rules.action_separator)
+
+    def reset(self, group_keys: PRNGKeyArray) -> Episodes:
+        starts = [
+            jax.vmap(partial(episode.start, task.env, self.split))(group_keys[groups])
+            for task, groups in zip(self.tasks, self._ranges(1), strict=True)
+        ]
+        return jax.tree.map(lambda leaf: jnp.repeat(leaf, self.group_size, 0), _merge(starts))
+
+    def observe(self, episodes: Episodes) -> Text:
+        """The user message of each row's next turn."""
+        parts = self._by_task(episodes)
+        return _stack_texts([jax.vmap(partial(episode.message, env))(own) for env, own in parts])
+
+    def act(
+        self, episodes: Episodes, replies: Text, keys: PRNGKeyArray
+    ) -> tuple[Episodes, TurnResult]:
+        """Plays one turn. `replies` are what follows the forced opening tag."""
+        turns = [
+            jax.vmap(partial(episode.play_turn, env, self.rules))(*own)
+            for env, *own in self._by_task(episodes, replies, keys)
+        ]
+        played, results = zip(*turns, strict=True)
+        return _merge(played), _stack(results)
+
+    def demonstrate(self, episodes: Episodes, keys: PRNGKeyArray) -> Text:
+        """Warm-start replies; random actions for an environment that demonstrates nothing."""
+        return self._replies(episode.demonstrated_reply, episodes, keys)
+
+    def random_replies(self, episodes: Episodes, keys: PRNGKeyArray) -> Text:
+        return self._replies(episode.random_reply, episodes, keys)
+
+    def solution_lengths(self, episodes: Episodes) -> Int[Array, " rows"]:
+        """The fewest actions that solve each row; -1 without a solver or a solution."""
+        lengths = [
+            jax.lax.map(partial(_solution_length, env), own.state, batch_size=SOLVER_BATCH)
+            for env, own in self._by_task(episodes)
+        ]
+        return jnp.concatenate(lengths)
+
+    def _replies(self, write: Callable[..., Text], episodes: Episodes, keys: PRNGKeyArray) -> Text:
+        parts = self._by_task(episodes, keys)
+        return _stack_texts(
+            [jax.vmap(partial(write, env, self.rules))(*own) for env, *own in parts]
+        )
+
+    def _ranges(self, per_group: int) -> list[slice]:
+        ends = np.cumsum([0, *(task.groups * per_group for task in self.tasks)]).tolist()
+        return [slice(*ends[index : index + 2]) for index in range(len(self.tasks))]
+
+    def _by_task(self, episodes: Episodes, *per_row: Any) -> Iterator[tuple[Any, ...]]:
+        """Each task's environment, its episodes, and its rows of the other arguments."""
+        ranges = self._ranges(self.group_size)
+        for task, state, rows in zip(self.tasks, episodes.state, ranges, strict=True):
+            own, *others = _take_rows((episodes._replace(state=None), *per_row), rows)
+            yield task.env, own._replace(state=state), *others
+
+
+def _solution_length(env: Environment, state: Any) -> Int[Array, ""]:
+    solution = env.solve(state)
+    return jnp.int32(-1 if solution is None else solution.length)
+
+
+def _take_rows(tree: Tree, rows: slice) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+def _stack(parts: Sequence[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+
+
+def _stack_texts(parts: Sequence[Text]) -> Text:
+    capacity = max(part.capacity for part in parts)
+    return _stack([resize(part, capacity) for part in parts])
+
+
+def _merge(parts: Sequence[Episodes]) -> Episodes:
+    shared = _stack([part._replace(state=None) for part in parts])
+    return shared._replace(state=tuple(part.state for part in parts))

@@ -1,0 +1,118 @@
+"""What a device environment provides: pure functions of one episode, vmapped by the caller."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+
+from ragen_jax.errors import InputError
+from ragen_jax.text.span import Text
+
+State = TypeVar("State")
+
+_SETTING_TYPES = {bool: (bool,), int: (int,), float: (int, float), str: (str,)}
+
+
+class Outcome(NamedTuple):
+    """What one action did. An action that is not `valid` is skipped: the rest is then ignored."""
+
+    reward: Float[Array, ""]
+    done: Bool[Array, ""]
+    success: Bool[Array, ""]
+    valid: Bool[Array, ""]
+    effective: Bool[Array, ""]
+
+
+class Demonstration(NamedTuple):
+    reasoning: Text
+    actions: Text  # one row an action
+
+
+class Solution(NamedTuple):
+    length: Int[Array, ""]  # -1 if there is none
+    actions: Text  # one row an action; rows past `length` are empty
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Environment(ABC, Generic[State]):
+    """A game and its settings. `State` is any pytree of fixed-shape arrays.
+
+    Subclasses are frozen dataclasses whose fields are the settings. Finished episodes, the action
+    budget and format penalties are handled outside, in `episode.py`.
+    """
+
+    max_actions: int = 10
+
+    splits_answer: ClassVar[bool] = True  # False: the whole answer is one action
+    splits_content: ClassVar[bool] = True  # False: validation draws what training draws
+    action_capacity: ClassVar[int] = 32  # bytes of an action that `step` gets to see
+    reward_places: ClassVar[int] = 1  # decimals of the reward that a message shows
+    example_actions: ClassVar[tuple[str, ...]] = ("action",)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            kind = type(field.default)
+            if kind in _SETTING_TYPES:
+                fits = type(getattr(self, field.name)) in _SETTING_TYPES[kind]
+                self.require(fits, field.name, f"of type {kind.__name__}, like {field.default!r}")
+        self.require(self.max_actions >= 1, "max_actions", "at least 1")
+
+    def require(self, condition: bool, setting: str, expected: str) -> None:
+        if not condition:
+            raise InputError(
+                f"{type(self).__name__} setting {setting} is {getattr(self, setting)!r}, "
+                f"but must be {expected}."
+            )
+
+    @property
+    @abstractmethod
+    def instruction(self) -> str:
+        """The rules of the game under these settings, without the reply format."""
+
+    @property
+    def alphabet(self) -> str:
+        """Every non-ASCII character that this environment can write."""
+        return ""
+
+    @abstractmethod
+    def reset(self, key: PRNGKeyArray) -> State: ...
+
+    @abstractmethod
+    def step(self, state: State, action: Text, key: PRNGKeyArray) -> tuple[State, Outcome]: ...
+
+    @abstractmethod
+    def render(self, state: State) -> Text:
+        """The state as the agent sees it. It starts and ends with a non-space."""
+
+    @abstractmethod
+    def random_action(self, state: State, key: PRNGKeyArray) -> Text: ...
+
+    def demonstrate(self, state: State, key: PRNGKeyArray, count: int) -> Demonstration | None:
+        """True facts about the state, and `count` naive actions that depend on them."""
+        return None
+
+    def solve(self, state: State) -> Solution | None:
+        """A shortest solution, for reports only. None if the environment has no solver."""
+        return None
+
+    def content_hash(self, state: State) -> UInt32[Array, ""]:
+        """Equal for states that are the same to the agent."""
+        return hash_array(self.render(state).data)
+
+
+def hash_array(values: Int[Array, "..."]) -> UInt32[Array, ""]:
+    """A hash of the entries and their positions."""
+    positions = jnp.arange(1, values.size + 1, dtype=jnp.uint32)
+    return _scramble(_scramble(_scramble(positions) + values.ravel().astype(jnp.uint32)).sum())
+
+
+def _scramble(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    for _ in range(2):
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x9E3779B1)  # 2^32 / the golden ratio
+    return bits ^ (bits >> 16)
+
+
+def non_ascii(string: str) -> str:
+    return "".join(sorted({character for character in string if not character.isascii()}))

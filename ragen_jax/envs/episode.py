@@ -1,0 +1,183 @@
+"""One episode of any environment: its messages, its action budget and the format penalty."""
+
+import dataclasses
+import math
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+
+from ragen_jax.envs.base import Demonstration, Environment
+from ragen_jax.envs.sampling import draw_until_accepted
+from ragen_jax.errors import InputError
+from ragen_jax.text.format import decimal, integer, join, literal
+from ragen_jax.text.parse import opening_tag, parse_reply, split_actions
+from ragen_jax.text.span import Text, flatten, when
+
+Split: TypeAlias = Literal["train", "val", "any"]
+Tree = TypeVar("Tree")
+
+VALIDATION_ONE_IN = 5
+SPLIT_TRIES = 64  # all miss the validation split less than once in a million
+INVALID_WARNING = "Your last reply was invalid.\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What holds for every environment of a batch. The caller's loop enforces `max_turns`."""
+
+    max_turns: int = 5
+    max_actions_per_turn: int = 2
+    format_penalty: float = -0.1
+    enable_think: bool = True
+    action_separator: str = "||"
+
+    def __post_init__(self) -> None:
+        separator = self.action_separator
+        for setting, fits, expected in (
+            ("max_turns", self.max_turns >= 1, "at least 1"),
+            ("max_actions_per_turn", self.max_actions_per_turn >= 1, "at least 1"),
+            ("format_penalty", -math.inf < self.format_penalty <= 0, "0 or negative, like -0.1"),
+            ("action_separator", separator.split() == [separator], "text without spaces, like ||"),
+        ):
+            if not fits:
+                value = getattr(self, setting)
+                raise InputError(f"Setting {setting} is {value!r}, but must be {expected}.")
+
+    def actions_per_turn(self, env: Environment) -> int:
+        return min(self.max_actions_per_turn, env.max_actions) if env.splits_answer else 1
+
+
+class Episode(NamedTuple):
+    """One episode, or a batch of them. In an `Arena`, `state` is a tuple with an entry a task."""
+
+    state: Any
+    state_hash: UInt32[Array, "*rows"]
+    done: Bool[Array, "*rows"]
+    success: Bool[Array, "*rows"]
+    num_turns: Int[Array, "*rows"]
+    num_actions: Int[Array, "*rows"]
+    last_reward: Float[Array, "*rows"]
+    last_invalid: Bool[Array, "*rows"]
+    split_fallback: Bool[Array, "*rows"]  # the retries ran out, so the start is of the other split
+
+
+class TurnResult(NamedTuple):
+    reward: Float[Array, "*rows"]  # from the environment alone
+    penalty: Float[Array, "*rows"]
+    valid: Bool[Array, "*rows"]  # well formed, with at least one action and no unknown one
+    effective: Bool[Array, "*rows"]  # some action had an effect
+    think_length: Int[Array, "*rows"]  # in bytes
+
+
+def system_prompt(env: Environment, rules: Rules) -> str:
+    limit = rules.actions_per_turn(env)
+    amount = f"up to {limit} actions split by {rules.action_separator}"
+    thinking = "your reasoning</think><answer>" if rules.enable_think else ""
+    answer = f" {rules.action_separator} ".join(env.example_actions[:limit])
+    return (
+        f"{env.instruction}\nReply with {amount if limit > 1 else 'one answer'}, in this form:\n"
+        f"{opening_tag(rules.enable_think)}{thinking}{answer}</answer>"
+    )
+
+
+def start(env: Environment, split: Split, key: PRNGKeyArray) -> Episode:
+    """A new episode whose initial state belongs to `split`."""
+
+    def draw(key: PRNGKeyArray) -> tuple[Any, Bool[Array, ""]]:
+        state = env.reset(key)
+        for_validation = env.content_hash(state) % VALIDATION_ONE_IN == 0
+        return state, for_validation == (split == "val")
+
+    if split == "any" or not env.splits_content:
+        state, in_split = env.reset(key), jnp.array(True)
+    else:
+        state, in_split = draw_until_accepted(draw, key, SPLIT_TRIES)
+    no, zero = jnp.array(False), jnp.int32(0)
+    return Episode(
+        state=state,
+        state_hash=env.content_hash(state),
+        done=no,
+        success=no,
+        num_turns=zero,
+        num_actions=zero,
+        last_reward=jnp.float32(0),
+        last_invalid=no,
+        split_fallback=~in_split,
+    )
+
+
+def message(env: Environment, episode: Episode) -> Text:
+    """What the agent reads before its next reply."""
+    reward = join("Reward: ", decimal(episode.last_reward, env.reward_places), "\n")
+    return join(
+        when(episode.last_invalid, literal(INVALID_WARNING)),
+        when(episode.num_turns > 0, reward),
+        env.render(episode.state),
+        "\nActions left: ",
+        integer(env.max_actions - episode.num_actions, len(str(env.max_actions))),
+    )
+
+
+def play_turn(
+    env: Environment, rules: Rules, episode: Episode, reply: Text, key: PRNGKeyArray
+) -> tuple[Episode, TurnResult]:
+    """Runs the actions of a reply. A finished episode stays as it is and gives zeros."""
+    parsed = parse_reply(reply, rules.enable_think)
+    separator = rules.action_separator if env.splits_answer else None
+    limit = rules.actions_per_turn(env)
+    actions = split_actions(parsed.answer, separator, limit, env.action_capacity)
+    given = parsed.well_formed & (actions.length > 0)
+
+    def run(before: Episode, slot: tuple[Text, Array, PRNGKeyArray]) -> tuple[Episode, tuple]:
+        action, is_given, step_key = slot
+        state, outcome = env.step(before.state, action, step_key)
+        after = before._replace(
+            state=state,
+            done=outcome.done | (before.num_actions + 1 >= env.max_actions),
+            success=outcome.success,
+            num_actions=before.num_actions + 1,
+        )
+        runs = is_given & outcome.valid & ~before.done
+        reward = jnp.where(runs, outcome.reward, 0).astype(jnp.float32)
+        return _select(runs, after, before), (reward, outcome.valid, runs & outcome.effective)
+
+    slots = (actions, given, jax.random.split(key, limit))
+    played, (rewards, known, effective) = jax.lax.scan(run, episode, slots)
+    valid = given.any() & (known | ~given).all()
+    played = played._replace(
+        state_hash=env.content_hash(played.state),
+        num_turns=episode.num_turns + 1,
+        last_reward=rewards.sum(),
+        last_invalid=~valid,
+    )
+    penalty = jnp.where(valid, 0, jnp.float32(rules.format_penalty))
+    result = TurnResult(rewards.sum(), penalty, valid, effective.any(), parsed.think_length)
+    return _select(episode.done, (episode, jax.tree.map(jnp.zeros_like, result)), (played, result))
+
+
+def demonstrated_reply(env: Environment, rules: Rules, episode: Episode, key: PRNGKeyArray) -> Text:
+    shown = env.demonstrate(episode.state, key, rules.actions_per_turn(env))
+    return random_reply(env, rules, episode, key) if shown is None else _as_reply(rules, shown)
+
+
+def random_reply(env: Environment, rules: Rules, episode: Episode, key: PRNGKeyArray) -> Text:
+    keys = jax.random.split(key, rules.actions_per_turn(env))
+    actions = jax.vmap(env.random_action, (None, 0))(episode.state, keys)
+    return _as_reply(rules, Demonstration(literal(""), actions))
+
+
+def _as_reply(rules: Rules, shown: Demonstration) -> Text:
+    """The reply as it follows the forced opening tag."""
+    separator = literal(f" {rules.action_separator} ")
+    count = len(shown.actions.length)
+    separated = join(when(jnp.arange(count) > 0, separator), shown.actions)
+    answer = flatten(separated, count * separated.capacity - separator.capacity)
+    if rules.enable_think:
+        return join(shown.reasoning, "</think><answer>", answer, "</answer>")
+    return join(answer, "</answer>")
+
+
+def _select(condition: Bool[Array, ""], chosen: Tree, otherwise: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)

@@ -1,0 +1,133 @@
+"""FrozenLake: cross slippery ice to the goal without falling into a hole."""
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from ragen_jax.envs.base import Demonstration, Outcome
+from ragen_jax.envs.grid import (
+    DIRECTIONS,
+    MAX_SIDE,
+    MOVES,
+    GridEnvironment,
+    describe_offset,
+    distances_along,
+    marked,
+    position_of,
+)
+from ragen_jax.envs.sampling import draw_until_accepted, pick
+from ragen_jax.text.format import join, literal, lookup
+from ragen_jax.text.parse import match
+from ragen_jax.text.span import Text, flatten, when
+
+ICE, HOLE, GOAL, PLAYER, PLAYER_IN_HOLE, PLAYER_ON_GOAL = range(6)
+MAP_TRIES = 200
+GUESS_RATE = 0.25  # how often a demonstrated action heads for the goal instead of anywhere
+
+
+class Lake(NamedTuple):
+    holes: Bool[Array, "size size"]
+    goal: Int[Array, "2"]
+    player: Int[Array, "2"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FrozenLake(GridEnvironment[Lake]):
+    symbols: str = "_OGPX√"
+    size: int = 4
+    ice_probability: float = 0.9
+    success_rate: float = 0.8
+
+    legend: ClassVar[tuple[str, ...]] = (
+        "ice",
+        "hole",
+        "goal",
+        "player",
+        "player in hole",
+        "player on goal",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(2 <= self.size <= MAX_SIDE, "size", f"from 2 to {MAX_SIDE}")
+        self.require(0 < self.ice_probability <= 1, "ice_probability", "above 0 and at most 1")
+        self.require(0 <= self.success_rate <= 1, "success_rate", "from 0 to 1")
+
+    @property
+    def instruction(self) -> str:
+        lines = [f"Reach the goal on a {self.size}x{self.size} frozen lake. A hole ends the game."]
+        if self.success_rate < 1:
+            lines.append(f"{100 * (1 - self.success_rate):.3g}% of moves slip sideways.")
+        return "\n".join([*lines, self.notation])
+
+    def reset(self, key: PRNGKeyArray) -> Lake:
+        lake, connected = draw_until_accepted(self._draw_lake, key, MAP_TRIES)
+        return lake._replace(holes=lake.holes & connected)
+
+    def _draw_lake(self, key: PRNGKeyArray) -> tuple[Lake, Bool[Array, ""]]:
+        area, shape = self.size**2, (self.size, self.size)
+        noise = jax.random.uniform(key, (area + 2,))
+        start = (noise[0] * area).astype(int)
+        ends = position_of(jnp.stack([start, pick(np.arange(area) != start, noise[1])]), self.size)
+        holes = (noise[2:].reshape(shape) >= self.ice_probability) & ~marked(shape, ends)
+        lake = Lake(holes, goal=ends[1], player=ends[0])
+        return lake, _reachable(lake)[lake.goal[0], lake.goal[1]]
+
+    def step(self, state: Lake, action: Text, key: PRNGKeyArray) -> tuple[Lake, Outcome]:
+        direction = match(action, DIRECTIONS)
+        valid = direction >= 0
+        intended = jnp.asarray(MOVES)[direction] * valid
+        luck = jax.random.uniform(key)
+        sideways = intended[::-1] * jnp.where(luck < (1 + self.success_rate) / 2, 1, -1)
+        step = jnp.where(luck < self.success_rate, intended, sideways)
+        player = jnp.clip(state.player + step, 0, self.size - 1)
+        arrived = (player == state.goal).all()
+        return state._replace(player=player), Outcome(
+            reward=arrived.astype(jnp.float32),
+            done=arrived | state.holes[player[0], player[1]],
+            success=arrived,
+            valid=valid,
+            effective=(player != state.player).any(),
+        )
+
+    def cells(self, state: Lake) -> Int[Array, "size size"]:
+        goal = marked(state.holes.shape, state.goal)
+        empty = jnp.where(goal, GOAL, jnp.where(state.holes, HOLE, ICE))
+        occupied = jnp.where(goal, PLAYER_ON_GOAL, jnp.where(state.holes, PLAYER_IN_HOLE, PLAYER))
+        return jnp.where(marked(state.holes.shape, state.player), occupied, empty)
+
+    def pieces(self, state: Lake) -> dict[str, Int[Array, "count 2"]]:
+        return {"Goal": state.goal[None], "Player": state.player[None]}
+
+    def obstacles(self, state: Lake) -> tuple[str, Bool[Array, "size size"]]:
+        return "Holes", state.holes
+
+    def demonstrate(self, state: Lake, key: PRNGKeyArray, count: int) -> Demonstration:
+        """States the way to the goal and the adjacent holes; some actions head for the goal."""
+        to_goal = state.goal - state.player
+        rows, columns = (state.player + MOVES + 1).T
+        adjacent = jnp.pad(state.holes, 1)[rows, columns]
+        words = lookup([f" {word.lower()}" for word in DIRECTIONS], np.arange(len(DIRECTIONS)))
+        holes = join(flatten(when(adjacent, words)), when(~adjacent.any(), literal(" none")))
+        reasoning = join("goal", describe_offset(to_goal, self.size), "; holes", holes, ";")
+
+        luck, choice = jax.random.uniform(key, (2, count))
+        guesses = pick(distances_along(to_goal) > 0, choice)
+        directions = jnp.where(luck < GUESS_RATE, guesses, (choice * len(DIRECTIONS)).astype(int))
+        return Demonstration(reasoning, lookup(DIRECTIONS, directions))
+
+
+def _reachable(lake: Lake) -> Bool[Array, "size size"]:
+    def spread(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        reached, _ = carry
+        padded = jnp.pad(reached, 1)
+        near = padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
+        grown = reached | (near & ~lake.holes)
+        return grown, (grown != reached).any()
+
+    start = marked(lake.holes.shape, lake.player)
+    return jax.lax.while_loop(lambda carry: carry[1], spread, (start, jnp.array(True)))[0]

@@ -1,0 +1,146 @@
+"""What games on a grid share: the four moves, and the text of boards, positions and offsets."""
+
+import dataclasses
+import unicodedata
+from abc import abstractmethod
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
+
+from ragen_jax.envs.base import Environment, State, hash_array, non_ascii
+from ragen_jax.text.format import join, literal, lookup
+from ragen_jax.text.span import Text, flatten, when
+
+DIRECTIONS = ("Up", "Down", "Left", "Right")
+MOVES = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)], np.int32)
+FORMATS = ("grid", "coord", "grid_coord")
+MAX_SIDE = 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GridEnvironment(Environment[State]):
+    """A board of one-character cells, shown as a grid, as coordinates, or as both."""
+
+    observation_format: str = "grid"
+    symbols: str = ""
+
+    # What each symbol stands for. The first two are terrain, which any number of cells may show.
+    legend: ClassVar[tuple[str, ...]]
+    action_capacity: ClassVar[int] = 8
+    example_actions: ClassVar[tuple[str, ...]] = ("Up", "Left")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(
+            self.observation_format in FORMATS, "observation_format", f"one of {', '.join(FORMATS)}"
+        )
+        self.require(
+            len(self.symbols) == len(set(self.symbols)) == len(self.legend)
+            and all(unicodedata.category(symbol)[0] in "LNPS" for symbol in self.symbols)
+            and unicodedata.is_normalized("NFC", self.symbols),
+            "symbols",
+            f"{len(self.legend)} distinct visible characters, for: {', '.join(self.legend)}",
+        )
+
+    @abstractmethod
+    def cells(self, state: State) -> Int[Array, "rows columns"]:
+        """Each cell's index in `legend`."""
+
+    @abstractmethod
+    def pieces(self, state: State) -> dict[str, Int[Array, "count 2"]]:
+        """The positions of everything but terrain, by label."""
+
+    @abstractmethod
+    def obstacles(self, state: State) -> tuple[str, Bool[Array, "rows columns"]]:
+        """A label and the cells to list under it when no grid is shown."""
+
+    @property
+    def alphabet(self) -> str:
+        return non_ascii(self.symbols)
+
+    @property
+    def notation(self) -> str:
+        """The lines of the instruction that explain observations and actions."""
+        lines = []
+        if "grid" in self.observation_format:
+            meanings = map(" ".join, zip(self.symbols, self.legend, strict=True))
+            lines.append(f"Symbols: {', '.join(meanings)}")
+        if "coord" in self.observation_format:
+            lines.append("Positions are (row, column), from (0, 0) at the top left.")
+        return "\n".join([*lines, f"Actions: {', '.join(DIRECTIONS)}"])
+
+    def render(self, state: State) -> Text:
+        cells, pieces = self.cells(state), self.pieces(state)
+        side = max(cells.shape)
+        if self.observation_format == "coord":
+            board = _cell_list(*self.obstacles(state))
+        else:
+            board = _board(cells, self.symbols, sum(map(len, pieces.values())))
+        if self.observation_format == "grid":
+            return board
+        lines = [
+            flatten(join(f"\n{label}: ", _position(_in_reading_order(positions), side)))
+            for label, positions in pieces.items()
+        ]
+        return join(board, *lines)
+
+    def random_action(self, state: State, key: PRNGKeyArray) -> Text:
+        return lookup(DIRECTIONS, jax.random.randint(key, (), 0, len(DIRECTIONS)))
+
+    def content_hash(self, state: State) -> UInt32[Array, ""]:
+        # Not of the text: a level stays in its split whatever the symbols and the format.
+        return hash_array(self.cells(state))
+
+
+def marked(shape: tuple[int, ...], positions: Int[Array, "... 2"]) -> Bool[Array, "rows columns"]:
+    """A board that is true at the positions."""
+    rows, columns = positions.reshape(-1, 2).T[..., None, None]
+    return ((np.arange(shape[0])[:, None] == rows) & (np.arange(shape[1]) == columns)).any(0)
+
+
+def position_of(index: ArrayLike, columns: int) -> Int[Array, "... 2"]:
+    """The row and column of a cell numbered in reading order."""
+    return jnp.stack(jnp.divmod(index, columns), -1)
+
+
+def distances_along(offset: Int[Array, "... 2"]) -> Int[Array, "... 4"]:
+    """How far the offset goes in each of `DIRECTIONS`; 0 for those it does not go in."""
+    return jnp.maximum((offset[..., None, :] * MOVES).sum(-1), 0)
+
+
+def describe_offset(offset: Int[Array, "2"], side: int) -> Text:
+    """For example " up 1 left 2". Zero components are left out."""
+    words = lookup([f" {word.lower()} " for word in DIRECTIONS], 2 * np.arange(2) + (offset > 0))
+    return flatten(when(offset != 0, join(words, _number(jnp.abs(offset), side))))
+
+
+def _board(cells: Int[Array, "rows columns"], symbols: str, pieces: int) -> Text:
+    widths = [len(symbol.encode()) for symbol in symbols]
+    terrain_width = max(widths[:2])
+    capacity = cells.size * terrain_width + pieces * (max(widths) - terrain_width) + len(cells) - 1
+    with_newlines = jnp.pad(cells, ((0, 0), (0, 1)), constant_values=len(symbols))
+    return flatten(lookup([*symbols, "\n"], with_newlines.ravel()[:-1]), capacity)
+
+
+def _cell_list(label: str, listed: Bool[Array, "rows columns"]) -> Text:
+    entries = [f" ({row}, {column})" for row, column in np.ndindex(listed.shape)]
+    positions = flatten(when(listed.ravel(), lookup(entries, np.arange(listed.size))))
+    return join(f"{label}:", positions, when(~listed.any(), literal(" none")))
+
+
+def _in_reading_order(positions: Int[Array, "count 2"]) -> Int[Array, "count 2"]:
+    if len(positions) == 1:
+        return positions
+    return positions[jnp.argsort(positions[:, 0] * MAX_SIDE + positions[:, 1])]
+
+
+def _position(position: Int[Array, "... 2"], side: int) -> Text:
+    return join("(", _number(position[..., 0], side), ", ", _number(position[..., 1], side), ")")
+
+
+def _number(value: Int[Array, "..."], side: int) -> Text:
+    return lookup([str(number) for number in range(side)], value)

@@ -1,0 +1,121 @@
+"""Sokoban as an environment: its settings, rewards and text."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from ragen_jax.envs.base import Demonstration, Outcome, Solution
+from ragen_jax.envs.grid import (
+    DIRECTIONS,
+    MAX_SIDE,
+    MOVES,
+    GridEnvironment,
+    describe_offset,
+    distances_along,
+    marked,
+)
+from ragen_jax.envs.sampling import pick
+from ragen_jax.envs.sokoban.generate import generate_level
+from ragen_jax.envs.sokoban.rules import Level, among, move, on_target
+from ragen_jax.envs.sokoban.solver import MAX_PLACEMENTS, count_placements, shortest_solution
+from ragen_jax.text.format import join, lookup
+from ragen_jax.text.parse import match
+from ragen_jax.text.span import Text, when
+
+WALL, FLOOR, TARGET, BOX_ON_TARGET, BOX, PLAYER, PLAYER_ON_TARGET = range(7)
+ACTION_REWARD, BOX_REWARD, SOLVED_REWARD = -0.1, 1.0, 10.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sokoban(GridEnvironment[Level]):
+    symbols: str = "#_O√XPS"
+    rows: int = 6
+    columns: int = 6
+    num_boxes: int = 1
+    search_depth: int = 300
+
+    legend: ClassVar[tuple[str, ...]] = (
+        "wall",
+        "floor",
+        "target",
+        "box on target",
+        "box",
+        "player",
+        "player on target",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for side in ("rows", "columns"):
+            self.require(5 <= getattr(self, side) <= MAX_SIDE, side, f"from 5 to {MAX_SIDE}")
+        most = min((self.rows + self.columns) // 4, (self.rows - 2) * (self.columns - 2) // 8)
+        self.require(
+            1 <= self.num_boxes <= most,
+            "num_boxes",
+            f"from 1 to {most} on a {self.rows}x{self.columns} board",
+        )
+        # Every box after the first needs actions to walk to it.
+        least = 1 if self.num_boxes == 1 else 5 * self.num_boxes
+        self.require(self.search_depth >= least, "search_depth", f"at least {least}")
+
+    @property
+    def instruction(self) -> str:
+        goal = "the box onto the target" if self.num_boxes == 1 else "every box onto a target"
+        return (
+            f"Sokoban on a {self.rows}x{self.columns} board ringed by walls: push {goal}.\n"
+            f"Walk into a box to push it. You cannot pull.\n{self.notation}"
+        )
+
+    def reset(self, key: PRNGKeyArray) -> Level:
+        return generate_level(key, (self.rows, self.columns), self.num_boxes, self.search_depth)
+
+    def step(self, state: Level, action: Text, key: PRNGKeyArray) -> tuple[Level, Outcome]:
+        direction = match(action, DIRECTIONS)
+        valid = direction >= 0
+        moved = move(state, jnp.asarray(MOVES)[direction] * valid)
+        solved = on_target(moved).all()
+        gained = on_target(moved).sum() - on_target(state).sum()
+        reward = ACTION_REWARD + BOX_REWARD * gained + SOLVED_REWARD * solved
+        return moved, Outcome(reward, solved, solved, valid, (moved.player != state.player).any())
+
+    def cells(self, state: Level) -> Int[Array, "rows columns"]:
+        target, box, player = (
+            marked(state.walls.shape, positions)
+            for positions in (state.targets, state.boxes, state.player)
+        )
+        cells = jnp.where(state.walls, WALL, jnp.where(target, TARGET, FLOOR))
+        cells = jnp.where(box, jnp.where(target, BOX_ON_TARGET, BOX), cells)
+        return jnp.where(player, jnp.where(target, PLAYER_ON_TARGET, PLAYER), cells)
+
+    def pieces(self, state: Level) -> dict[str, Int[Array, "count 2"]]:
+        return {"Target": state.targets, "Box": state.boxes, "Player": state.player[None]}
+
+    def obstacles(self, state: Level) -> tuple[str, Bool[Array, "rows columns"]]:
+        return "Inner walls", jnp.pad(state.walls[1:-1, 1:-1], 1)
+
+    def demonstrate(self, state: Level, key: PRNGKeyArray, count: int) -> Demonstration:
+        """States the way to a box and on to a target; each action is one of the words used."""
+        side = max(self.rows, self.columns)
+        reading_order = state.boxes[:, 0] * side + state.boxes[:, 1]
+        box = state.boxes[jnp.argmin(jnp.where(on_target(state), side**2, reading_order))]
+        distance = jnp.abs(state.targets - box).sum(-1)
+        taken = among(state.targets, state.boxes)
+        target = state.targets[jnp.argmin(jnp.where(taken, 2 * side, distance))]
+        to_box, to_target = box - state.player, target - box
+
+        reasoning = join(
+            "box", describe_offset(to_box, side), "; target", describe_offset(to_target, side), ";"
+        )
+        stated = distances_along(jnp.stack([to_box, to_target])) > 0
+        words = pick(stated.ravel(), jax.random.uniform(key, (count,)))
+        return Demonstration(reasoning, lookup(DIRECTIONS, words % len(DIRECTIONS)))
+
+    def solve(self, state: Level) -> Solution | None:
+        if count_placements(state) > MAX_PLACEMENTS:
+            return None
+        capacity = self.rows * self.columns * self.num_boxes
+        length, directions = shortest_solution(state, capacity)
+        return Solution(length, when(jnp.arange(capacity) < length, lookup(DIRECTIONS, directions)))
