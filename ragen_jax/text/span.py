@@ -1,4 +1,4 @@
-"""Variable-length sequences in fixed-capacity arrays, so that text can live in a compiled program."""
+"""Variable-length sequences in fixed-capacity arrays, so text can live in a compiled program."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias

@@ -1,0 +1,155 @@
+"""Byte-level BPE inside a compiled program, equal id for id to the `tokenizers` library.
+
+A text is cut into added tokens and words. Words that are one token are looked up whole, which
+settles most of them; the bytes of the others go through the merge loop.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Int
+
+from ragen_jax.text.pair_table import MISSING, look_up
+from ragen_jax.text.parse import occurrences
+from ragen_jax.text.span import Text, Tokens
+from ragen_jax.text.split import Rule, following, previous, word_starts
+
+NO_TOKEN = -1
+
+
+@struct.dataclass
+class BpeTables:
+    rule: Rule = struct.field(pytree_node=False)
+    added_tokens: tuple[tuple[str, int], ...] = struct.field(pytree_node=False)
+    classes: Int[Array, " code"]
+    byte_ids: Int[Array, " 256"]  # NO_TOKEN for a byte that the vocabulary lacks
+    merge_ranks: Int[Array, "slot 3"]  # (left id, right id) -> rank
+    merged_ids: Int[Array, " rank"]
+    hash_weights: Int[Array, "2 offset"]
+    whole_words: Int[Array, "word_slot 3"]  # two hashes of a word's bytes -> its one token
+
+
+class _Chain(NamedTuple):
+    """One text's tokens as a linked list. At word boundaries, links point past the end."""
+
+    ids: Array
+    left: Array
+    right: Array
+    ranks: Array  # of the merge with the token on the right
+
+
+def encode(tables: BpeTables, spellings: Text, text: Text) -> Tokens:
+    """Tokenizes a batch of texts. `spellings` holds the bytes of every token."""
+    chains = jax.vmap(functools.partial(_start_chain, tables, spellings))(text)
+    # Words do not interact, so taking a row's best pair gives each word its merges in order. That
+    # costs two look-ups a row and a round, where merging in all words at once costs one a byte.
+    chains = jax.lax.while_loop(
+        lambda chains: jnp.min(chains.ranks) < MISSING,
+        jax.vmap(functools.partial(_merge_best_pair, tables)),
+        chains,
+    )
+    return jax.vmap(_close_holes)(chains.ids)
+
+
+def _start_chain(tables: BpeTables, spellings: Text, text: Text) -> _Chain:
+    position = jnp.arange(text.capacity)
+    added_ids, in_added = _find_added_tokens(tables, text)
+    hidden = in_added | ~text.mask
+    starts = word_starts(tables.rule, tables.classes, text, hidden) | hidden
+    first = jax.lax.cummax(jnp.where(starts, position, 0))
+    last = jax.lax.cummin(jnp.where(following(starts, True), position, MISSING), reverse=True)
+    word_ids = _whole_word_ids(tables, spellings, text.data, first, last)
+    ids = jnp.where(
+        word_ids == MISSING, tables.byte_ids[text.data], jnp.where(starts, word_ids, NO_TOKEN)
+    )
+    ids = jnp.where(hidden, added_ids, ids)
+
+    # Bytes outside the vocabulary vanish before merging, so their neighbours can merge.
+    slots = _packed_slots(ids)
+    empty = jnp.full((text.capacity, 2), NO_TOKEN)
+    ids, words = empty.at[slots].set(jnp.stack([ids, first], -1), mode="drop").T
+    linked = (ids != NO_TOKEN) & (words == following(words, NO_TOKEN))
+    return _Chain(
+        ids=ids,
+        left=jnp.where(previous(linked), position - 1, text.capacity),
+        right=jnp.where(linked, position + 1, text.capacity),
+        ranks=jnp.where(linked, look_up(tables.merge_ranks, ids, following(ids)), MISSING),
+    )
+
+
+def _find_added_tokens(tables: BpeTables, text: Text) -> tuple[Array, Array]:
+    """Their ids at their first bytes, and all the bytes they cover. No two can overlap."""
+    ids = jnp.full(text.capacity, NO_TOKEN)
+    if not tables.added_tokens:
+        return ids, jnp.zeros(text.capacity, bool)
+    position = jnp.arange(text.capacity)
+    ends = jnp.zeros_like(position)
+    for content, id_ in tables.added_tokens:
+        found = occurrences(text, content)
+        ids = jnp.where(found, id_, ids)
+        ends = jnp.where(found, position + len(content.encode()), ends)
+    return ids, position < jax.lax.cummax(ends)
+
+
+def _whole_word_ids(
+    tables: BpeTables, spellings: Text, data: Array, first: Array, last: Array
+) -> Array:
+    """At each byte, the one token that its word (bytes `first` to `last`) is, or `MISSING`."""
+
+    def sum_over_word(values: Array) -> Array:
+        running = jnp.cumsum(values, -1, dtype=jnp.int32)
+        return running[..., last] - (running - values)[..., first]
+
+    offset = jnp.minimum(jnp.arange(data.size) - first, spellings.capacity - 1)
+    hashes = sum_over_word(hash_terms(tables.hash_weights[:, offset], data))
+    candidate = look_up(tables.whole_words, hashes[0], hashes[1])
+    # Hashes can collide, so the candidate counts only if it is spelt like the word.
+    row = jnp.minimum(candidate, len(spellings.data) - 1)
+    differs = (spellings.data[row, offset] != data) | (spellings.length[row] != last - first + 1)
+    return jnp.where(sum_over_word(differs.astype(jnp.int32)) == 0, candidate, MISSING)
+
+
+def hash_terms(weights: Array | np.ndarray, data: Array | np.ndarray) -> Array | np.ndarray:
+    """Each byte's share of its word's hash, given the weight of its offset in the word."""
+    mixed = weights * (data.astype(np.int32) + 1)
+    return mixed ^ (mixed >> 13)
+
+
+def _merge_best_pair(tables: BpeTables, chain: _Chain) -> _Chain:
+    """Merges the leftmost pair of the lowest rank. With none left, every write falls outside."""
+    outside = chain.ids.size
+
+    def read(values: Array, index: Array, default: int) -> Array:
+        return values.at[index].get(mode="fill", fill_value=default)
+
+    rank = jnp.min(chain.ranks)
+    best = (chain.ranks == rank) & (rank < MISSING)
+    here = jnp.min(jnp.where(best, jnp.arange(outside), outside))
+    left, absorbed = read(chain.left, here, outside), read(chain.right, here, outside)
+    right = read(chain.right, absorbed, outside)
+    merged = tables.merged_ids.at[rank].get(mode="clip")
+    ids = chain.ids.at[jnp.stack([here, absorbed])].set(jnp.stack([merged, NO_TOKEN]), mode="drop")
+    # The absorbed token is now NO_TOKEN, which merges with nothing, so its rank clears itself.
+    changed = jnp.stack([left, here, absorbed])
+    partners = jnp.stack([here, right, right])
+    ranks = look_up(tables.merge_ranks, read(ids, changed, NO_TOKEN), read(ids, partners, NO_TOKEN))
+    return _Chain(
+        ids=ids,
+        left=chain.left.at[right].set(here, mode="drop"),
+        right=chain.right.at[here].set(right, mode="drop"),
+        ranks=chain.ranks.at[changed].set(ranks, mode="drop"),
+    )
+
+
+def _packed_slots(ids: Array) -> Array:
+    """Where each entry goes when the holes are closed; holes go past the end."""
+    return jnp.where(ids != NO_TOKEN, jnp.cumsum(ids != NO_TOKEN) - 1, ids.size)
+
+
+def _close_holes(ids: Array) -> Tokens:
+    packed = jnp.zeros_like(ids).at[_packed_slots(ids)].set(ids, mode="drop")
+    return Tokens(packed, jnp.sum(ids != NO_TOKEN, dtype=jnp.int32))

@@ -1,0 +1,49 @@
+"""The built-in model's tokenizer: a byte-level BPE whose tokens can be whole phrases."""
+
+import re
+from collections.abc import Iterable
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from ragen_jax.errors import InputError
+from ragen_jax.text.parse import ANSWER, END_THINK, STOP, THINK
+from ragen_jax.text.split import PHRASE_PATTERN
+from ragen_jax.text.tokenizer import Tokenizer
+
+END = "<|end|>"
+SPECIAL_TOKENS = ("<|system|>", "<|user|>", "<|assistant|>", END)
+TAGS = (THINK, END_THINK, ANSWER, STOP)
+SMALLEST_VOCABULARY = 256 + len(SPECIAL_TOKENS) + len(TAGS)
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A tokenizer of at most `vocab_size` ids. The same texts always give the same one."""
+    if vocab_size < SMALLEST_VOCABULARY:
+        raise InputError(
+            f"A vocabulary of {vocab_size} cannot hold every byte, role and tag. "
+            f"Use at least {SMALLEST_VOCABULARY}."
+        )
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(PHRASE_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size - len(TAGS),
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    # These get tokens of their own, so a merge learnt on them would be wasted.
+    reserved = re.compile("|".join(map(re.escape, SPECIAL_TOKENS + TAGS)))
+    backend.train_from_iterator([part for text in texts for part in reserved.split(text)], trainer)
+    backend.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in TAGS])
+    return Tokenizer(backend, {"chat_template": CHAT_TEMPLATE, "eos_token": END, "pad_token": END})

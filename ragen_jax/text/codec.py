@@ -1,0 +1,147 @@
+"""Everything that a compiled rollout needs from a tokenizer, as one pytree of tables."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+from ragen_jax.errors import InputError
+from ragen_jax.text import bpe, chat
+from ragen_jax.text.bpe_tables import UnsupportedTokenizer, build_tables
+from ragen_jax.text.parse import STOP
+from ragen_jax.text.span import Text, Tokens, flatten, from_list, stack_rows, to_list
+from ragen_jax.text.tokenizer import Tokenizer
+
+
+@struct.dataclass
+class Codec:
+    """Pass it to a jitted function as an argument: closed over, its tables become constants."""
+
+    openings: Tokens  # one row an instruction: the chat up to the first user message
+    before_reply: Tokens  # from the end of a user message through the forced tag
+    after_reply: Tokens  # from the end-of-turn token to the next user message
+    is_end: Bool[Array, " vocab"]
+    # The next state is `stop_table[state, id]`, from 0. The last state means that STOP was seen.
+    stop_table: Int[Array, "state vocab"]
+    spellings: Text  # the bytes of every token
+    tables: bpe.BpeTables | None  # None if `host_tokenizer` does the encoding
+    host_tokenizer: Tokenizer | None = struct.field(pytree_node=False)
+    vocab_size: int = struct.field(pytree_node=False)
+
+    def encode(self, text: Text) -> Tokens:
+        """The ids of each row of text, at the same capacity. Special tokens stay text."""
+        if self.tables is not None:
+            return bpe.encode(self.tables, self.spellings, text)
+        shapes = Tokens(*(jax.ShapeDtypeStruct(part.shape, jnp.int32) for part in text))  # type: ignore[arg-type]
+        on_host = functools.partial(_encode_on_host, self.host_tokenizer)
+        return jax.pure_callback(on_host, shapes, text, vmap_method="sequential")
+
+    def decode(self, tokens: Tokens) -> Text:
+        """The bytes of each row of ids. Special tokens and padded ids give nothing."""
+        known = tokens.mask & (tokens.data >= 0) & (tokens.data < self.vocab_size)
+        ids = jnp.where(known, tokens.data, 0)
+        lengths = jnp.where(known, self.spellings.length[ids], 0)
+        return flatten(Text(self.spellings.data[ids], lengths))
+
+
+def build_codec(
+    tokenizer: Tokenizer, *, instructions: Sequence[str], alphabet: str, enable_think: bool
+) -> Codec:
+    """`alphabet` lists the characters beyond ASCII that the text to encode can hold."""
+    after_reply = chat.after_reply_ids(tokenizer)
+    is_end = np.zeros(tokenizer.size, bool)
+    is_end[[after_reply[0], *tokenizer.eos_ids]] = True
+    try:
+        tables = build_tables(tokenizer, alphabet)
+    except UnsupportedTokenizer as reason:
+        tables = None
+        warnings.warn(
+            f"This tokenizer runs on the host, because {reason}. Every turn waits for it, "
+            "and the compiled step cannot be cached or exported.",
+            stacklevel=2,
+        )
+    spellings = stack_rows(tokenizer.token_bytes, np.uint8)
+    return Codec(
+        openings=stack_rows([chat.opening_ids(tokenizer, text) for text in instructions]),
+        before_reply=from_list(chat.before_reply_ids(tokenizer, enable_think)),
+        after_reply=from_list(after_reply),
+        is_end=jnp.asarray(is_end),
+        stop_table=jnp.asarray(_stop_table(spellings, STOP.encode())),
+        spellings=spellings,
+        tables=tables,
+        host_tokenizer=tokenizer if tables is None else None,
+        vocab_size=tokenizer.size,
+    )
+
+
+def check_codec(
+    codec: Codec,
+    tokenizer: Tokenizer,
+    instruction_index: int,
+    instruction: str,
+    messages: Sequence[str],
+    enable_think: bool,
+) -> None:
+    """Checks that a first turn put together from pieces has the ids of the whole rendered chat."""
+    if not messages:
+        return
+    text = stack_rows([message.encode() for message in messages], np.uint8)
+    encoded = _host_rows(jax.jit(Codec.encode)(codec, text))
+    opening, ending = _host_rows(codec.openings)[instruction_index], to_list(codec.before_reply)
+    for message, ids in zip(messages, encoded, strict=True):
+        actual = opening + ids + ending
+        expected = tokenizer.encode(
+            chat.first_prompt(tokenizer, instruction, message, enable_think)
+        )
+        if actual == expected:
+            continue
+        pairs = zip([*actual, None], [*expected, None], strict=False)
+        at = next(index for index, (ours, theirs) in enumerate(pairs) if ours != theirs)
+        ours, theirs = (
+            [tokenizer.decode([id_]) for id_ in row[at : at + 4]] for row in (actual, expected)
+        )
+        raise InputError(
+            f"The message {message!r} is tokenized as {ours} from token {at}, where the model's "
+            f"chat template and tokenizer give {theirs}. A message must not start or end with "
+            "white space or hold special tokens, and its characters beyond ASCII must be in the "
+            "environment's alphabet."
+        )
+
+
+def _host_rows(span: Tokens) -> list[list[int]]:
+    data, lengths = jax.device_get(span)
+    return [row[:length].tolist() for row, length in zip(data, lengths, strict=True)]
+
+
+def _encode_on_host(tokenizer: Tokenizer, text: Text) -> tuple[np.ndarray, np.ndarray]:
+    data, lengths = np.zeros(text.data.shape, np.int32), np.zeros(len(text.data), np.int32)
+    # A message follows a header, so it must not get the space that some tokenizers put first.
+    lead = tokenizer.encode_plain("\n")
+    for index, row in enumerate(_host_rows(text)):
+        message = bytes(row).decode(errors="replace")
+        ids = tokenizer.encode_plain("\n" + message)
+        ids = ids[len(lead) :] if ids[: len(lead)] == lead else tokenizer.encode_plain(message)
+        if len(ids) > text.capacity:
+            raise InputError(f"The message {message!r} has more tokens than {text.capacity} bytes.")
+        data[index, : len(ids)], lengths[index] = ids, len(ids)
+    return Tokens(data, lengths)  # type: ignore[arg-type, return-value]
+
+
+def _stop_table(spellings: Text, stop: bytes) -> np.ndarray:
+    """State n means that the text so far ends with the first n bytes of `stop`."""
+    by_byte = np.full((len(stop) + 1, 256), len(stop), np.int8)
+    for state in range(len(stop)):
+        for byte in range(256):
+            seen = stop[:state] + bytes([byte])
+            by_byte[state, byte] = max(n for n in range(state + 2) if seen.endswith(stop[:n]))
+    data, lengths = np.asarray(spellings.data), np.asarray(spellings.length)
+    table = np.repeat(np.arange(len(stop) + 1, dtype=np.int32)[:, None], len(data), axis=1)
+    for offset in range(spellings.capacity):
+        longer = np.flatnonzero(lengths > offset)
+        table[:, longer] = by_byte[table[:, longer], data[longer, offset]]
+    return table

@@ -1,0 +1,178 @@
+"""The host side of a tokenizer: its files, its chat template and the bytes of every token."""
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ragen_jax.errors import InputError
+
+# Some templates print today's date, which would change the prompt of a run resumed tomorrow.
+TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
+# Where `save` keeps the EOS ids of generation_config.json, a file that belongs to the model.
+END_IDS_KEY = "generation_end_ids"
+
+
+class Tokenizer:
+    """`backend` is tokenizer.json; `settings` is tokenizer_config.json, chat template included."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self.settings = dict(settings)
+        self.size: int = max(backend.get_vocab().values()) + 1
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Tokenizer":
+        folder = Path(folder)
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise InputError(f"{path} is missing. Use a model folder that has a tokenizer.json.")
+        source = _read_text(path)
+        try:
+            backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing more specific
+            raise InputError(f"{path} is not a valid tokenizer: {error}") from error
+        if backend.get_vocab_size() == 0:
+            raise InputError(f"{path} has an empty vocabulary.")
+        return cls(backend, _read_settings(folder))
+
+    def save(self, folder: str | Path) -> None:
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        # A model-specific class would make transformers rebuild the pre-tokenizer its own way.
+        settings = self.settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        files = {
+            "tokenizer.json": self.backend.to_str(),
+            "tokenizer_config.json": json.dumps(settings, indent=2),
+            "chat_template.jinja": settings.get("chat_template"),
+        }
+        for name, content in files.items():
+            if content:
+                (folder / name).write_text(content, encoding="utf-8")
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with special tokens recognised and none added."""
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        """The ids of untrusted `text`: what looks like a special token stays text."""
+        return self._plain_backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool
+    ) -> str:
+        if not self.settings.get("chat_template"):
+            raise InputError(
+                "The tokenizer has no chat template. Use an instruction-tuned model, "
+                "or add a chat_template.jinja to its folder."
+            )
+        # Importing transformers takes seconds, which `--help` should not pay.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        variables: dict[str, Any] = dict(self.named_tokens, strftime_now=TEMPLATE_DATE.strftime)
+        try:
+            rendered, _ = render_jinja_template(
+                [[dict(message) for message in messages]],
+                chat_template=self.settings["chat_template"],
+                add_generation_prompt=add_generation_prompt,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"The tokenizer's chat template failed: {error}") from error
+        return rendered[0]
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like, as templates refer to them."""
+        values = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in self.settings.items()
+            if name.endswith("_token")
+        }
+        return {name: value for name, value in values.items() if isinstance(value, str)}
+
+    @property
+    def eos_ids(self) -> list[int]:
+        named = self.backend.token_to_id(self.named_tokens.get("eos_token", ""))
+        candidates = [named, *self.settings.get(END_IDS_KEY, [])]
+        return sorted({id_ for id_ in candidates if isinstance(id_, int) and 0 <= id_ < self.size})
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        """What each id stands for in running text: nothing, for a special token."""
+        decoder = self.backend.decoder
+        byte_level = isinstance(decoder, tokenizers.decoders.ByteLevel)
+        to_latin1 = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
+        table = [b""] * self.size
+        for token, id_ in self.backend.get_vocab(with_added_tokens=False).items():
+            if byte_level:
+                table[id_] = token.translate(to_latin1).encode("latin-1", errors="ignore")
+            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+                table[id_] = bytes.fromhex(token[3:5])
+            else:
+                # Decoders drop the space before a text's first token, so another goes first.
+                table[id_] = (decoder.decode(["a", token])[1:] if decoder else token).encode()
+        for id_, added in self.backend.get_added_tokens_decoder().items():
+            table[id_] = b"" if added.special else added.content.encode()
+        return table
+
+    @functools.cached_property
+    def _plain_backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.encode_special_tokens = True
+        return backend
+
+
+def byte_symbols() -> list[str]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    invisible = [
+        byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD
+    ]
+    return [chr(256 + invisible.index(b)) if b in invisible else chr(b) for b in range(256)]
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    settings = _read_json(folder / "tokenizer_config.json")
+    for name, token in _read_json(folder / "special_tokens_map.json").items():
+        if name.endswith("_token") and settings.get(name) is None:
+            settings[name] = token["content"] if isinstance(token, dict) else token
+    template = settings.get("chat_template")
+    if (folder / "chat_template.jinja").is_file():
+        settings["chat_template"] = _read_text(folder / "chat_template.jinja")
+    elif isinstance(template, list):
+        named = {entry.get("name"): entry.get("template") for entry in template}
+        settings["chat_template"] = named.get("default")
+    end_ids = _read_json(folder / "generation_config.json").get("eos_token_id")
+    if end_ids is not None:
+        settings.setdefault(END_IDS_KEY, end_ids if isinstance(end_ids, list) else [end_ids])
+    return settings
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """An optional file's settings."""
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(_read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} cannot be read as UTF-8 text: {error}") from error
