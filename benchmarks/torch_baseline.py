@@ -1,0 +1,217 @@
+"""The usual design of an agent trainer, in PyTorch, for `step.py` to compare with.
+
+Every turn calls `generate` on the whole history; a log-prob pass and one GRPO update follow.
+Rendering, tokenizing and stepping environments are left out, which favours this side.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+
+CLIP_LOW, CLIP_HIGH = 0.2, 0.28
+ENTROPY_BONUS = 0.001
+MAX_GRADIENT_NORM = 1.0
+
+
+class Episodes(NamedTuple):
+    histories: list[list[int]]
+    reply_positions: list[list[int]]
+    prefilled_tokens: int
+
+
+class MicroBatch(NamedTuple):
+    rows: slice
+    ids: Tensor
+    reply_positions: Tensor
+
+
+class TorchBaseline:
+    """`dtype` is "float32" or "bfloat16"; `micro_batch` counts episodes."""
+
+    def __init__(
+        self,
+        model_path: str | Path,
+        dtype: str,
+        *,
+        micro_batch: int,
+        remat: bool,
+        learning_rate: float,
+        device: str = "cpu",
+    ) -> None:
+        if dtype not in ("float32", "bfloat16"):
+            raise ValueError(f"dtype must be 'float32' or 'bfloat16', not {dtype!r}.")
+        torch.manual_seed(0)
+        self.dtype, self.device, self.micro_batch = dtype, torch.device(device), micro_batch
+        self.model = _load(model_path, "float32", device)
+        self.sampler = self.model if dtype == "float32" else _load(model_path, dtype, device)
+        self.sampler.generation_config = _plain_sampling()
+        if remat:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), learning_rate, fused=True)
+        self.reward_generator = torch.Generator().manual_seed(0)
+
+    def step(
+        self, turn_prompts: list[list[list[int]]], reply_tokens: int, group_size: int
+    ) -> dict[str, float]:
+        """One training step. `turn_prompts[episode][turn]` is added before that turn's reply.
+
+        Returns seconds for each stage and for the whole, and token counts without padding.
+        """
+        start = _clock(self.device)
+        episodes = self._rollout(turn_prompts, reply_tokens)
+        rolled_out = _clock(self.device)
+        batches = self._micro_batches(episodes)
+        with torch.no_grad():
+            old_log_probs = torch.cat([self._score(batch)[1] for batch in batches])
+        scored = _clock(self.device)
+        self._update(batches, old_log_probs, self._advantages(len(turn_prompts), group_size))
+        end = _clock(self.device)
+        return {
+            "rollout": rolled_out - start,
+            "log_probs": scored - rolled_out,
+            "update": end - scored,
+            "step": end - start,
+            "prefilled_tokens": episodes.prefilled_tokens,
+            "sampled_tokens": sum(map(len, episodes.reply_positions)),
+            "trained_tokens": sum(map(len, episodes.histories)),
+        }
+
+    @torch.inference_mode()
+    def _rollout(self, turn_prompts: list[list[list[int]]], reply_tokens: int) -> Episodes:
+        self.sampler.eval()
+        histories: list[list[int]] = [[] for _ in turn_prompts]
+        positions: list[list[int]] = [[] for _ in turn_prompts]
+        prefilled = 0
+        for prompts in zip(*turn_prompts, strict=True):
+            for history, prompt in zip(histories, prompts, strict=True):
+                history.extend(prompt)
+            prefilled += sum(map(len, histories))
+            ids = self._pad(histories, "left")
+            mask = self._pad([[1] * len(history) for history in histories], "left")
+            # In prefill, generate already applies the output head to the last position only.
+            output = self.sampler.generate(ids, attention_mask=mask, max_new_tokens=reply_tokens)
+            for row, reply in enumerate(output[:, ids.shape[1] :].tolist()):
+                positions[row].extend(range(len(histories[row]), len(histories[row]) + len(reply)))
+                histories[row].extend(reply)
+        return Episodes(histories, positions, prefilled)
+
+    def _pad(self, rows: list[list[int]], side: str) -> Tensor:
+        tensors = [torch.tensor(row) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_side=side).to(self.device)
+
+    def _micro_batches(self, episodes: Episodes) -> list[MicroBatch]:
+        """Padding on the right needs no mask, which lets attention use its causal kernel."""
+        positions = torch.tensor(episodes.reply_positions, device=self.device)
+        starts = range(0, len(positions), self.micro_batch)
+        return [
+            MicroBatch(rows, self._pad(episodes.histories[rows], "right"), positions[rows])
+            for rows in (slice(start, start + self.micro_batch) for start in starts)
+        ]
+
+    def _score(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """At reply positions only: the log-probs of all tokens, and of the sampled ones."""
+        with _autocast(self.device, self.dtype):
+            hidden = self.model.base_model(batch.ids, use_cache=False).last_hidden_state
+            before_replies = hidden.take_along_dim(batch.reply_positions[..., None] - 1, dim=1)
+            logits = self.model.lm_head(before_replies)
+        log_probs = logits.log_softmax(-1, dtype=torch.float32)
+        sampled = batch.ids.gather(1, batch.reply_positions)
+        return log_probs, log_probs.gather(-1, sampled[..., None]).squeeze(-1)
+
+    def _advantages(self, episodes: int, group_size: int) -> Tensor:
+        """GRPO on stand-in rewards: their values do not change the work."""
+        rewards = torch.rand(episodes, generator=self.reward_generator).view(-1, group_size)
+        spread, mean = torch.std_mean(rewards, dim=1, correction=0, keepdim=True)
+        return ((rewards - mean) / (spread + 1e-6)).view(-1, 1).to(self.device)
+
+    def _update(self, batches: list[MicroBatch], old_log_probs: Tensor, advantages: Tensor) -> None:
+        self.model.train()
+        for batch in batches:
+            log_probs, sampled = self._score(batch)
+            entropy = -(log_probs.exp() * log_probs).sum(-1)
+            ratio, advantage = (sampled - old_log_probs[batch.rows]).exp(), advantages[batch.rows]
+            clipped = ratio.clamp(1 - CLIP_LOW, 1 + CLIP_HIGH)
+            gain = torch.minimum(ratio * advantage, clipped * advantage) + ENTROPY_BONUS * entropy
+            (-gain.sum() / old_log_probs.numel()).backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.sampler is not self.model:
+            self.sampler.load_state_dict(self.model.state_dict())
+
+
+def faster_dtype(model_path: str | Path, device: str = "cpu") -> str:
+    """Times a miniature step in both types: one layer, and its share of the output head."""
+    config = AutoConfig.from_pretrained(model_path)
+    config.vocab_size //= config.num_hidden_layers
+    config.num_hidden_layers = 1
+    config.pad_token_id = config.bos_token_id = config.eos_token_id = None
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device)
+    model.generation_config = _plain_sampling()
+
+    def seconds(dtype: str, give_up_after: float) -> float:
+        total = 0.0
+        for stage in _probe_stages(model, dtype):
+            total += _best_time(stage, model.device)
+            if total > give_up_after:  # emulated bfloat16 can be slower by orders of magnitude
+                break
+        return total
+
+    in_float32 = seconds("float32", float("inf"))
+    return "bfloat16" if seconds("bfloat16", in_float32) < in_float32 else "float32"
+
+
+def _probe_stages(model: PreTrainedModel, dtype: str) -> list[Callable[[], object]]:
+    """Prefill, decode and backward, in about the proportions of a real step."""
+    sampler = copy.deepcopy(model).to(getattr(torch, dtype))
+    ids = torch.ones(32, 32 if model.device.type == "cpu" else 512, dtype=torch.long)
+    ids = ids.to(model.device)
+
+    def generate() -> None:
+        sampler.generate(ids, attention_mask=ids, max_new_tokens=1 + ids.shape[1] // 16)
+
+    def train() -> None:
+        with _autocast(model.device, dtype):
+            logits = model(ids[:8], use_cache=False, logits_to_keep=ids.shape[1] // 6).logits
+        logits.float().logsumexp(-1).mean().backward()
+
+    return [generate, train]
+
+
+def _best_time(stage: Callable[[], object], device: torch.device) -> float:
+    """The best of up to five runs, since the first warms up. A slow stage is not repeated."""
+    times: list[float] = []
+    while len(times) < 5 and sum(times) < 2.0:
+        start = _clock(device)
+        stage()
+        times.append(_clock(device) - start)
+    return min(times)
+
+
+def _load(model_path: str | Path, dtype: str, device: str) -> PreTrainedModel:
+    model = AutoModelForCausalLM.from_pretrained(
+        model_path, dtype=dtype, attn_implementation="sdpa"
+    )
+    return model.to(device)
+
+
+def _plain_sampling() -> GenerationConfig:
+    """With no end-of-sequence id, every reply runs to its full length."""
+    return GenerationConfig(do_sample=True, temperature=1.0, top_k=0, top_p=1.0, pad_token_id=0)
+
+
+def _autocast(device: torch.device, dtype: str) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == "bfloat16")
+
+
+def _clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
