@@ -20,7 +20,8 @@ __all__ = ["Arena", "Episodes", "Rules", "Task", "TurnResult"]
 
 Episodes: TypeAlias = Episode  # with a leading axis of rows
 
-SOLVER_BATCH = 16  # a search can take megabytes a row
+RESET_CHUNK = 128  # a vmapped retry loop runs as long as its unluckiest row
+SOLVER_CHUNK = 16  # a search can take megabytes a row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +80,8 @@ class Arena:
 
     def reset(self, group_keys: PRNGKeyArray) -> Episodes:
         starts = [
-            jax.vmap(partial(episode.start, task.env, self.split))(group_keys[groups])
-            for task, groups in zip(self.tasks, self._ranges(1), strict=True)
+            _in_chunks(partial(episode.start, task.env, self.split), group_keys[own], RESET_CHUNK)
+            for task, own in zip(self.tasks, self._ranges(1), strict=True)
         ]
         return jax.tree.map(lambda leaf: jnp.repeat(leaf, self.group_size, 0), _merge(starts))
 
@@ -110,7 +111,7 @@ class Arena:
     def solution_lengths(self, episodes: Episodes) -> Int[Array, " rows"]:
         """The fewest actions that solve each row; -1 without a solver or a solution."""
         lengths = [
-            jax.lax.map(partial(_solution_length, env), own.state, batch_size=SOLVER_BATCH)
+            _in_chunks(partial(_solution_length, env), own.state, SOLVER_CHUNK)
             for env, own in self._by_task(episodes)
         ]
         return jnp.concatenate(lengths)
@@ -138,7 +139,17 @@ def _solution_length(env: Environment, state: Any) -> Int[Array, ""]:
     return jnp.int32(-1 if solution is None else solution.length)
 
 
-def _take_rows(tree: Tree, rows: slice) -> Tree:
+def _in_chunks(function: Callable[[Any], Tree], inputs: Any, size: int) -> Tree:
+    """`vmap`, `size` rows at a time."""
+    rows = len(jax.tree.leaves(inputs)[0])
+    if rows <= size:
+        return jax.vmap(function)(inputs)
+    # Whole chunks only: `lax.map` would compile the function again for a remainder.
+    padded = _take_rows(inputs, np.arange(rows + -rows % size) % rows)
+    return _take_rows(jax.lax.map(function, padded, batch_size=size), slice(rows))
+
+
+def _take_rows(tree: Tree, rows: slice | np.ndarray) -> Tree:
     return jax.tree.map(lambda leaf: leaf[rows], tree)
 
 

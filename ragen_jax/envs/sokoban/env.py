@@ -58,7 +58,7 @@ class Sokoban(GridEnvironment[Level]):
             f"from 1 to {most} on a {self.rows}x{self.columns} board",
         )
         # Every box after the first needs actions to walk to it.
-        least = 1 if self.num_boxes == 1 else 5 * self.num_boxes
+        least = 2 if self.num_boxes == 1 else 5 * self.num_boxes
         self.require(self.search_depth >= least, "search_depth", f"at least {least}")
 
     @property

@@ -15,7 +15,9 @@ from ragen_jax.envs.sampling import draw_until_accepted, pick
 from ragen_jax.envs.sokoban.rules import Level, among, is_free, on_target
 
 TRIES = 200
-CARVING_STEPS_PER_SIDE = 1.7
+# Upstream carves 1.7, then redraws the rooms whose target cannot be pulled from, which favours
+# large ones. Carving a little longer gives rooms as large without the retries.
+CARVING_STEPS_PER_SIDE = 1.9
 TURN_PROBABILITY = 0.35
 WANDER_STEPS = 3
 # The cells that a carving step clears, as offsets; a repeat pads the three-cell shapes.
@@ -31,19 +33,19 @@ BRUSHES = np.array(
 
 
 def generate_level(key: PRNGKeyArray, shape: tuple[int, int], boxes: int, depth: int) -> Level:
-    """A level with no box on a target, at most `depth` + 3 actions from solved.
+    """A level with no box on a target: fewer than `depth` backward actions, then a short walk.
 
     If `TRIES` rooms are all too cramped for that, some boxes stay on their targets.
     """
     steps = int(CARVING_STEPS_PER_SIDE * sum(shape))
-    sizes = (3 * steps + 2, boxes + 1, boxes, 2 * WANDER_STEPS)
+    sizes = (3 * steps + 2, boxes, boxes, 2 * WANDER_STEPS)
 
     def draw(key: PRNGKeyArray) -> tuple[Level, Bool[Array, ""]]:
         noise = jax.random.uniform(key, (sum(sizes),))
         carving, placing, pulling, wandering = jnp.split(noise, np.cumsum(sizes)[:-1])
         level, placed = _solved_level(_carve(shape, carving), placing)
         for box in range(boxes):
-            level = _pull_away(level, box, (depth + box) // boxes, pulling[box])
+            level = _pull_away(level, box, (depth - 1 + box) // boxes, pulling[box])
         return _wander(level, wandering), placed & ~on_target(level).any()
 
     return draw_until_accepted(draw, key, TRIES)[0]
@@ -69,24 +71,21 @@ def _carve(shape: tuple[int, int], noise: Float[Array, " n"]) -> Bool[Array, "ro
     return jnp.ones(shape, bool).at[rows, columns].set(False)
 
 
-def _solved_level(walls: Array, noise: Float[Array, " n"]) -> tuple[Level, Bool[Array, ""]]:
-    """Boxes on targets that they can be pulled from, the player where the first pull can start.
+def _solved_level(walls: Array, noise: Float[Array, " boxes"]) -> tuple[Level, Bool[Array, ""]]:
+    """Boxes on targets that they can be pulled from, and whether the room had enough of those.
 
-    Also returns whether the room had enough such cells.
+    The first pull decides where the player is.
     """
     floor, columns = ~walls, walls.shape[1]
     ahead = [jnp.roll(floor, -step, (0, 1)) & jnp.roll(floor, -2 * step, (0, 1)) for step in MOVES]
-    pullable = floor & jnp.stack(ahead)
-    open_cells = pullable.any(0)
-    enough = open_cells.sum() >= len(noise) - 1
+    open_cells = floor & jnp.stack(ahead).any(0)
+    enough = open_cells.sum() >= len(noise)
     chosen = []
-    for uniform in noise[1:]:
+    for uniform in noise:
         chosen.append(position_of(pick(open_cells.ravel(), uniform), columns))
         open_cells &= ~marked(walls.shape, chosen[-1])
     targets = jnp.stack(chosen)
-    side = pick(pullable[:, targets[0, 0], targets[0, 1]], noise[0])
-    player = targets[0] + jnp.asarray(MOVES)[side]
-    return Level(walls, targets, targets, player), enough & ~among(player, targets)
+    return Level(walls, targets, targets, player=targets[0]), enough
 
 
 def _pull_away(level: Level, box: int, depth: int, uniform: Float[Array, ""]) -> Level:
@@ -124,7 +123,9 @@ def _search_pulls(level: Level, box: int, depth: int) -> Bool[Array, "4 cells"]:
         grown = walked | (pulled[:, None] * beside).sum(0)
         return actions + 1, grown, pulled, (grown != reached).any()
 
-    start = _bits(level.player[None], height) * (cells == level.boxes[box]).all(-1)
+    # A level is solved wherever the player stands, so the first search starts from every cell.
+    players = free if box == 0 else _bits(level.player[None], height)
+    start = players * (cells == level.boxes[box]).all(-1)
     _, _, pulled, _ = jax.lax.while_loop(
         lambda carry: (carry[0] < depth) & carry[3],
         expand,

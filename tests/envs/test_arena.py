@@ -1,0 +1,223 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ragen_jax.envs.arena import Arena, Rules, Task
+from ragen_jax.envs.base import Environment, Outcome, Solution
+from ragen_jax.envs.registry import TAGS, make_env
+from ragen_jax.errors import InputError
+from ragen_jax.text.format import integer, literal, to_string
+from ragen_jax.text.parse import match
+from ragen_jax.text.span import Text, resize, stack_rows
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CountToThree(Environment):
+    """Each "add" pays 0.5 and "wait" nothing. Every episode starts from the same state."""
+
+    max_actions: int = 4
+
+    @property
+    def instruction(self):
+        return "Count to three."
+
+    def reset(self, key):
+        return jnp.int32(0)
+
+    def step(self, state, action, key):
+        choice = match(action, ["wait", "add"])
+        state += choice  # an unknown action subtracts, and must be undone by the caller
+        return state, Outcome(0.5 * choice, state == 3, state == 3, choice >= 0, choice == 1)
+
+    def render(self, state):
+        return integer(state)
+
+    def random_action(self, state, key):
+        return literal("add")
+
+
+class WholeAnswer(CountToThree):
+    splits_answer = False
+
+
+class Solvable(CountToThree):
+    def solve(self, state):
+        return Solution(3 - state, literal(""))
+
+
+def keys(count, seed=0):
+    return jax.random.split(jax.random.key(seed), count)
+
+
+def strings(texts):
+    return [to_string(Text(*row)) for row in zip(*jax.device_get(texts), strict=True)]
+
+
+def arena_of(env, groups=1, group_size=1, split="any", **rules):
+    return Arena((Task("Tag", env, groups),), group_size, Rules(**rules), split)
+
+
+reset, observe, act, demonstrate = (
+    jax.jit(method, static_argnums=0)
+    for method in (Arena.reset, Arena.observe, Arena.act, Arena.demonstrate)
+)
+
+
+def play(arena, *replies):
+    """Every row gives the same replies. Returns the episodes and the last turn's result."""
+    episodes = reset(arena, keys(arena.groups))
+    for turn, reply in enumerate(replies):
+        texts = resize(stack_rows([reply.encode()] * arena.rows, np.uint8), 64)
+        episodes, result = act(arena, episodes, texts, keys(arena.rows, turn + 1))
+    return episodes, result
+
+
+def answer(actions):
+    return f"hm</think><answer>{actions}</answer>"
+
+
+COUNTING = arena_of(CountToThree())
+
+
+@pytest.mark.parametrize(
+    ("reply", "count", "actions", "valid"),
+    [
+        (answer("add || ADD"), 2, 2, True),
+        (answer("wait"), 0, 1, True),
+        (answer("add || wait || add || jump"), 1, 2, True),
+        (answer("jump || add"), 1, 1, False),
+        (answer(" "), 0, 0, False),
+        ("hm</think><answer>add", 0, 0, False),
+        ("add</answer>", 0, 0, False),
+    ],
+)
+def test_a_turn(reply, count, actions, valid):
+    episodes, result = play(COUNTING, reply)
+    assert (result.reward, result.effective, result.valid) == (0.5 * count, count > 0, valid)
+    assert result.penalty[0] == pytest.approx(0 if valid else -0.1)
+    warning = "" if valid else "Your last reply was invalid.\n"
+    assert strings(observe(COUNTING, episodes)) == [
+        f"{warning}Reward: {0.5 * count}\n{count}\nActions left: {4 - actions}"
+    ]
+
+
+def test_the_first_message_has_no_reward():
+    assert strings(observe(COUNTING, reset(COUNTING, keys(1)))) == ["0\nActions left: 4"]
+
+
+def test_the_budget_ends_an_episode_within_a_turn():
+    episodes, result = play(COUNTING, answer("wait || add"), answer("wait"), answer("add || add"))
+    assert (episodes.done, episodes.success, episodes.num_actions) == (True, False, 4)
+    assert (result.reward, result.valid, result.think_length) == (0.5, True, 2)
+
+
+@pytest.mark.parametrize("late_reply", [answer("add"), "nonsense"])
+def test_a_finished_episode_does_not_change(late_reply):
+    winning = [answer("add || add")] * 2
+    finished, _ = play(COUNTING, *winning)
+    assert (finished.done, finished.success, finished.num_actions) == (True, True, 3)
+    later, result = play(COUNTING, *winning, late_reply)
+    jax.tree.map(np.testing.assert_array_equal, later, finished)
+    assert not np.any(result)
+
+
+def test_the_hash_follows_the_state():
+    hashes = [int(play(COUNTING, answer(a))[0].state_hash[0]) for a in ("add", "wait||add", "wait")]
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_rules_set_the_reply_format():
+    rules = {"enable_think": False, "action_separator": ";", "max_actions_per_turn": 3}
+    arena = arena_of(CountToThree(), **rules, format_penalty=-1.0)
+    (reply,) = strings(demonstrate(arena, reset(arena, keys(1)), keys(1)))
+    assert reply == "add ; add ; add</answer>"
+    assert play(arena, reply)[0].success
+    assert play(arena, "add || add</answer>")[1].penalty == -1
+
+
+def test_an_answer_may_be_one_action():
+    arena = arena_of(WholeAnswer())
+    assert play(arena, answer("add"))[1].valid
+    assert not play(arena, answer("add || add"))[1].valid
+
+
+def test_solution_lengths_of_a_mixed_batch():
+    arena = Arena((Task("A", CountToThree(), 1), Task("B", Solvable(), 9)), 2, Rules(), "any")
+    episodes = reset(arena, keys(10))
+    episodes = episodes._replace(state=(episodes.state[0], jnp.arange(18) % 4))
+    lengths = jax.jit(arena.solution_lengths)(episodes)
+    assert lengths.tolist() == [-1, -1] + [3 - count % 4 for count in range(18)]
+
+
+def test_splits_share_no_content():
+    seen = {}
+    for split in ("train", "val"):
+        arena = arena_of(TAGS["FrozenLake"], groups=600, split=split)
+        episodes = reset(arena, keys(600))
+        assert not episodes.split_fallback.any()
+        seen[split] = set(strings(observe(arena, episodes)))
+    assert min(map(len, seen.values())) > 300
+    assert not seen["train"] & seen["val"]
+
+
+def test_running_out_of_retries_is_counted():
+    arenas = [arena_of(CountToThree(), split=split) for split in ("train", "val")]
+    assert sum(reset(arena, keys(1)).split_fallback[0] for arena in arenas) == 1
+
+
+def test_bandit_validates_on_its_training_content():
+    train, val = (reset(arena_of(TAGS["Bandit"], 8, split=s), keys(8)) for s in ("train", "val"))
+    jax.tree.map(np.testing.assert_array_equal, train, val)
+
+
+def test_a_group_shares_its_start_but_not_its_slips():
+    arena = arena_of(make_env("FrozenLake", success_rate=1 / 3), groups=2, group_size=32)
+    starts = np.reshape(reset(arena, keys(2)).state_hash, (2, 32))
+    assert [len(set(group.tolist())) for group in starts] == [1, 1]
+    ends = np.reshape(play(arena, answer("Left"))[0].state_hash, (2, 32))
+    assert all(len(set(group.tolist())) > 1 for group in ends)
+
+
+@pytest.mark.parametrize(
+    ("tag", "settings", "rules", "present", "absent"),
+    [
+        ("CoordSokoban", {}, {}, ["6x6", "(row, column)", "<answer>Up || Left</answer>"], "every"),
+        ("LargerSokoban", {"columns": 9}, {}, ["8x9", "every box"], "(row, column)"),
+        ("SokobanDifferentGridVocab", {}, {}, ["W wall", "B box,", "C box on target"], "#"),
+        ("FrozenLake", {"observation_format": "coord"}, {}, ["20% of moves slip"], "Symbols"),
+        ("FrozenLake", {"success_rate": 1, "size": 5}, {}, ["5x5"], "slip"),
+        ("FrozenLake", {}, {"enable_think": False}, ["\n<answer>"], "think"),
+        (
+            "FrozenLake",
+            {},
+            {"max_actions_per_turn": 3, "action_separator": ";"},
+            ["3 actions"],
+            "|",
+        ),
+        ("Bandit", {"safe_reward": 0.3}, {}, ["pays 0.3", "one answer"], "||"),
+    ],
+)
+def test_prompts_follow_the_settings(tag, settings, rules, present, absent):
+    (prompt,) = arena_of(make_env(tag, **settings), **rules).instructions
+    assert all(phrase in prompt for phrase in present)
+    assert absent not in prompt
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"groups": 0},
+        {"group_size": 0},
+        {"split": "test"},
+        {"max_turns": 0},
+        {"max_actions_per_turn": 0},
+        {"format_penalty": 0.1},
+        {"action_separator": " "},
+    ],
+)
+def test_bad_batches_and_rules_are_named(setting):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        arena_of(CountToThree(), **setting)

@@ -1,0 +1,51 @@
+import jax
+import numpy as np
+import pytest
+
+from ragen_jax.envs.bandit import Arms
+from ragen_jax.envs.registry import TAGS
+from ragen_jax.text.format import lookup, to_string
+from ragen_jax.text.span import Text
+
+KEYS = 4000
+TRADER_AND_TEACHER = Arms(np.array([1, 0]))
+
+
+@pytest.mark.parametrize(("tag", "risky", "safe"), [("Bandit", 0, 1), ("BanditRev", 1, 0)])
+def test_payouts(tag, risky, safe):
+    def pull(key):
+        actions = lookup(["trader", "Teacher", "Dragon"], np.arange(3))
+        return jax.vmap(lambda action: TAGS[tag].step(TRADER_AND_TEACHER, action, key)[1])(actions)
+
+    outcomes = jax.device_get(jax.jit(jax.vmap(pull))(jax.random.split(jax.random.key(0), KEYS)))
+    assert (outcomes.valid == [True, True, False]).all()
+    assert outcomes.done[:, :2].all()
+    assert outcomes.success[:, risky].all() and not outcomes.success[:, safe].any()
+    assert outcomes.reward[:, safe] == pytest.approx(0.1)
+    assert set(outcomes.reward[:, risky]) == {0, 1}
+    assert outcomes.reward[:, risky].mean() == pytest.approx(0.25, abs=0.02)
+
+
+def test_every_pair_is_shown_in_both_orders():
+    env = TAGS["Bandit"]
+    show = jax.jit(jax.vmap(lambda key: env.render(env.reset(key))))
+    texts = jax.device_get(show(jax.random.split(jax.random.key(0), 400)))
+    pairs = [pair.split("/") for pair in env.arms.split(", ")]
+    assert len(pairs) >= 12
+    assert {to_string(Text(*row)) for row in zip(*texts, strict=True)} == {
+        "\n".join(pair[::order]) for pair in pairs for order in (1, -1)
+    }
+
+
+def test_unseen_names_are_unseen():
+    assert len(TAGS["BanditTest"].names) >= 16
+    assert not any(name.lower() in TAGS["Bandit"].arms.lower() for name in TAGS["BanditTest"].names)
+
+
+def test_demonstration_names_both_arms_and_pulls_either():
+    demonstrate = jax.jit(TAGS["Bandit"].demonstrate, static_argnums=2)
+    shown = jax.device_get(demonstrate(TRADER_AND_TEACHER, jax.random.key(0), KEYS))
+    assert to_string(shown.reasoning) == "Trader; or Teacher;"
+    actions = [to_string(Text(*row)) for row in zip(*shown.actions, strict=True)]
+    assert set(actions) == {"Trader", "Teacher"}
+    assert actions.count("Trader") / KEYS == pytest.approx(0.5, abs=0.03)
