@@ -25,6 +25,7 @@ NO_TOKEN = -1
 class BpeTables:
     rule: Rule = struct.field(pytree_node=False)
     added_tokens: tuple[tuple[str, int], ...] = struct.field(pytree_node=False)
+    lacks_bytes: bool = struct.field(pytree_node=False)
     classes: Int[Array, " code"]
     byte_ids: Int[Array, " 256"]  # NO_TOKEN for a byte that the vocabulary lacks
     merge_ranks: Int[Array, "slot 3"]  # (left id, right id) -> rank
@@ -40,6 +41,8 @@ class _Chain(NamedTuple):
     left: Array
     right: Array
     ranks: Array  # of the merge with the token on the right
+    best: Array  # the leftmost position of the lowest rank
+    best_rank: Array
 
 
 def encode(tables: BpeTables, spellings: Text, text: Text) -> Tokens:
@@ -48,7 +51,7 @@ def encode(tables: BpeTables, spellings: Text, text: Text) -> Tokens:
     # Words do not interact, so taking a row's best pair gives each word its merges in order. That
     # costs two look-ups a row and a round, where merging in all words at once costs one a byte.
     chains = jax.lax.while_loop(
-        lambda chains: jnp.min(chains.ranks) < MISSING,
+        lambda chains: jnp.min(chains.best_rank) < MISSING,
         jax.vmap(functools.partial(_merge_best_pair, tables)),
         chains,
     )
@@ -61,24 +64,20 @@ def _start_chain(tables: BpeTables, spellings: Text, text: Text) -> _Chain:
     hidden = in_added | ~text.mask
     starts = word_starts(tables.rule, tables.classes, text, hidden) | hidden
     first = jax.lax.cummax(jnp.where(starts, position, 0))
-    last = jax.lax.cummin(jnp.where(following(starts, True), position, MISSING), reverse=True)
-    word_ids = _whole_word_ids(tables, spellings, text.data, first, last)
+    word_ids = _whole_word_ids(tables, spellings, text.data, first)
     ids = jnp.where(
         word_ids == MISSING, tables.byte_ids[text.data], jnp.where(starts, word_ids, NO_TOKEN)
     )
     ids = jnp.where(hidden, added_ids, ids)
-
-    # Bytes outside the vocabulary vanish before merging, so their neighbours can merge.
-    slots = _packed_slots(ids)
-    empty = jnp.full((text.capacity, 2), NO_TOKEN)
-    ids, words = empty.at[slots].set(jnp.stack([ids, first], -1), mode="drop").T
-    linked = (ids != NO_TOKEN) & (words == following(words, NO_TOKEN))
-    return _Chain(
-        ids=ids,
-        left=jnp.where(previous(linked), position - 1, text.capacity),
-        right=jnp.where(linked, position + 1, text.capacity),
-        ranks=jnp.where(linked, look_up(tables.merge_ranks, ids, following(ids)), MISSING),
-    )
+    if tables.lacks_bytes:
+        # Such bytes vanish before merging, so their neighbours can merge.
+        empty = jnp.full((text.capacity, 2), NO_TOKEN)
+        ids, first = empty.at[_packed_slots(ids)].set(jnp.stack([ids, first], -1), mode="drop").T
+    linked = first == following(first, NO_TOKEN)
+    ranks = jnp.where(linked, look_up(tables.merge_ranks, ids, following(ids)), MISSING)
+    left = jnp.where(previous(linked), position - 1, text.capacity)
+    right = jnp.where(linked, position + 1, text.capacity)
+    return _Chain(ids, left, right, ranks, *_best_pair(tables, ranks))
 
 
 def _find_added_tokens(tables: BpeTables, text: Text) -> tuple[Array, Array]:
@@ -95,22 +94,22 @@ def _find_added_tokens(tables: BpeTables, text: Text) -> tuple[Array, Array]:
     return ids, position < jax.lax.cummax(ends)
 
 
-def _whole_word_ids(
-    tables: BpeTables, spellings: Text, data: Array, first: Array, last: Array
-) -> Array:
-    """At each byte, the one token that its word (bytes `first` to `last`) is, or `MISSING`."""
+def _whole_word_ids(tables: BpeTables, spellings: Text, data: Array, first: Array) -> Array:
+    """At each byte, the one token that its word is, or `MISSING`. Words start at `first`."""
 
-    def sum_over_word(values: Array) -> Array:
-        running = jnp.cumsum(values, -1, dtype=jnp.int32)
-        return running[..., last] - (running - values)[..., first]
+    def sum_at_first(values: Array) -> Array:
+        return jnp.zeros_like(values).at[first].add(values, mode="promise_in_bounds")
 
-    offset = jnp.minimum(jnp.arange(data.size) - first, spellings.capacity - 1)
-    hashes = sum_over_word(hash_terms(tables.hash_weights[:, offset], data))
-    candidate = look_up(tables.whole_words, hashes[0], hashes[1])
+    offset = jnp.arange(data.size) - first
+    column = jnp.minimum(offset, spellings.capacity - 1)
+    hashes = sum_at_first(hash_terms(tables.hash_weights[:, column], data).T)
+    candidate = look_up(tables.whole_words, hashes[:, 0], hashes[:, 1])[first]
     # Hashes can collide, so the candidate counts only if it is spelt like the word.
     row = jnp.minimum(candidate, len(spellings.data) - 1)
-    differs = (spellings.data[row, offset] != data) | (spellings.length[row] != last - first + 1)
-    return jnp.where(sum_over_word(differs.astype(jnp.int32)) == 0, candidate, MISSING)
+    ends_word = first != following(first, NO_TOKEN)
+    ends_token = offset + 1 == spellings.length[row]
+    differs = (spellings.data[row, column] != data) | (ends_word != ends_token)
+    return jnp.where(sum_at_first(differs.astype(jnp.int32))[first] == 0, candidate, MISSING)
 
 
 def hash_terms(weights: Array | np.ndarray, data: Array | np.ndarray) -> Array | np.ndarray:
@@ -126,23 +125,34 @@ def _merge_best_pair(tables: BpeTables, chain: _Chain) -> _Chain:
     def read(values: Array, index: Array, default: int) -> Array:
         return values.at[index].get(mode="fill", fill_value=default)
 
-    rank = jnp.min(chain.ranks)
-    best = (chain.ranks == rank) & (rank < MISSING)
-    here = jnp.min(jnp.where(best, jnp.arange(outside), outside))
+    here = jnp.where(chain.best_rank < MISSING, chain.best, outside)
     left, absorbed = read(chain.left, here, outside), read(chain.right, here, outside)
     right = read(chain.right, absorbed, outside)
-    merged = tables.merged_ids.at[rank].get(mode="clip")
+    merged = tables.merged_ids.at[chain.best_rank].get(mode="clip")
     ids = chain.ids.at[jnp.stack([here, absorbed])].set(jnp.stack([merged, NO_TOKEN]), mode="drop")
     # The absorbed token is now NO_TOKEN, which merges with nothing, so its rank clears itself.
     changed = jnp.stack([left, here, absorbed])
     partners = jnp.stack([here, right, right])
     ranks = look_up(tables.merge_ranks, read(ids, changed, NO_TOKEN), read(ids, partners, NO_TOKEN))
+    ranks = chain.ranks.at[changed].set(ranks, mode="drop")
     return _Chain(
-        ids=ids,
-        left=chain.left.at[right].set(here, mode="drop"),
-        right=chain.right.at[here].set(right, mode="drop"),
-        ranks=chain.ranks.at[changed].set(ranks, mode="drop"),
+        ids,
+        chain.left.at[right].set(here, mode="drop"),
+        chain.right.at[here].set(right, mode="drop"),
+        ranks,
+        *_best_pair(tables, ranks),
     )
+
+
+def _best_pair(tables: BpeTables, ranks: Array) -> tuple[Array, Array]:
+    """The leftmost position of the lowest rank, and that rank."""
+    merges = len(tables.merged_ids)
+    if (merges + 1) * ranks.size > MISSING:
+        return jnp.argmin(ranks), jnp.min(ranks)
+    # Where rank and position fit one integer, a plain minimum is much faster than `argmin`.
+    lowest = jnp.min(jnp.minimum(ranks, merges) * ranks.size + jnp.arange(ranks.size))
+    rank, position = jax.lax.div(lowest, ranks.size), jax.lax.rem(lowest, ranks.size)
+    return position, jnp.where(rank < merges, rank, MISSING)
 
 
 def _packed_slots(ids: Array) -> Array:

@@ -31,13 +31,15 @@ def build_tables(tokenizer: Tokenizer, alphabet: str) -> BpeTables:
     vocab, merges = description["model"]["vocab"], description["model"]["merges"]
     ranks = {(vocab[left], vocab[right]): rank for rank, (left, right) in enumerate(merges)}
     merged_ids = [vocab[left + right] for left, right in merges] or [NO_TOKEN]
+    byte_ids = [vocab.get(symbol, NO_TOKEN) for symbol in byte_symbols()]
     longest = max(map(len, tokenizer.token_bytes))
     weights = np.random.default_rng(0).integers(-(2**31), 2**31, (2, longest), np.int32)
     return BpeTables(
         rule=rule,
         added_tokens=tuple((token["content"], token["id"]) for token in added),
+        lacks_bytes=NO_TOKEN in byte_ids,
         classes=jnp.asarray(class_table(alphabet)),
-        byte_ids=jnp.asarray(np.array([vocab.get(s, NO_TOKEN) for s in byte_symbols()], np.int32)),
+        byte_ids=jnp.asarray(np.array(byte_ids, np.int32)),
         merge_ranks=build_pair_table(ranks),
         merged_ids=jnp.asarray(np.array(merged_ids, np.int32)),
         hash_weights=jnp.asarray(weights),

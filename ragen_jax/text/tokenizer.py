@@ -79,7 +79,7 @@ class Tokenizer:
         # Importing transformers takes seconds, which `--help` should not pay.
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        variables: dict[str, Any] = dict(self.named_tokens, strftime_now=TEMPLATE_DATE.strftime)
+        variables: dict[str, Any] = dict(self.named_tokens, strftime_now=_strftime_fixed)
         try:
             rendered, _ = render_jinja_template(
                 [[dict(message) for message in messages]],
@@ -139,6 +139,11 @@ def byte_symbols() -> list[str]:
         byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD
     ]
     return [chr(256 + invisible.index(b)) if b in invisible else chr(b) for b in range(256)]
+
+
+def _strftime_fixed(pattern: str) -> str:
+    # Jinja's sandbox cannot call the bound method itself.
+    return TEMPLATE_DATE.strftime(pattern)
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:

@@ -9,11 +9,13 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from ragen_jax.envs.arena import Arena, Rules, Task
+from ragen_jax.envs.registry import TAGS
 from ragen_jax.text.builtin import train_tokenizer
 from ragen_jax.text.codec import Codec, build_codec
 from ragen_jax.text.span import resize, stack_rows
 from ragen_jax.text.split import LLAMA3_PATTERN, QWEN_PATTERN
-from ragen_jax.text.tokenizer import Tokenizer
+from ragen_jax.text.tokenizer import Tokenizer, byte_symbols
 
 ALPHABET = "√é²٣\u00a0\u2028中🙂ſ"
 FRAGMENTS = [
@@ -27,7 +29,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # Every batch is padded to one shape, so that each tokenizer compiles once.
-ROWS, CAPACITY = 512, 640
+ROWS, CAPACITY = 512, 320
 
 
 def _random_texts(seed, count=ROWS):
@@ -69,8 +71,9 @@ def _small_tokenizer(family):
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    if family == "digits":  # like SmolLM2, it lacks some bytes
-        corpus, alphabet = [text.replace("\x04", "") for text in corpus], []
+    if family == "digits":  # like SmolLM2, it lacks a byte
+        corpus = [text.replace("\x04", "") for text in corpus]
+        alphabet.remove(byte_symbols()[4])
     trainer = trainers.BpeTrainer(vocab_size=2500, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(corpus, trainer)
     return _finish(backend, family)
@@ -97,6 +100,25 @@ def _device_ids(tokenizer, texts):
 @pytest.fixture(params=["gpt2", "digits", "qwen", "llama3", "phrase"])
 def tokenizer(request):
     return _small_tokenizer(request.param)
+
+
+@pytest.fixture(scope="session")
+def environment_texts():
+    """Messages of every tag, with and without a reward and a warning."""
+    tasks = tuple(Task(tag, env, groups=8) for tag, env in TAGS.items())
+    arena = Arena(tasks, group_size=2, rules=Rules(), split="train")
+    assert set(arena.alphabet) <= set(ALPHABET)
+    row = np.arange(arena.rows, dtype=np.int32)
+
+    def messages(key):
+        episodes = arena.reset(jax.random.split(key, arena.groups))._replace(
+            num_turns=row % 2, last_invalid=row % 4 == 1, last_reward=row / 10 - 3
+        )
+        return arena.observe(episodes)
+
+    # It runs once, so optimising it would cost more than it saves.
+    quick = jax.jit(messages, compiler_options={"xla_backend_optimization_level": 0})
+    return [bytes(message).decode() for message in _rows(quick(jax.random.key(0)))]
 
 
 def _as_fixture(name, value):

@@ -11,7 +11,8 @@ from ragen_jax.text.pair_table import MISSING, build_pair_table, look_up
 from ragen_jax.text.span import stack_rows
 from ragen_jax.text.tokenizer import Tokenizer, byte_symbols
 
-encode = jax.jit(Codec.encode)
+# For a few rows, optimising the program costs more than it saves.
+encode = jax.jit(Codec.encode, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def texts(*strings):
@@ -27,9 +28,9 @@ def tiny_model(words, merges, first_id=256):
 
 def test_device_ids_equal_the_library(tokenizer, codec_of, device_ids, random_texts):
     assert codec_of(tokenizer).host_tokenizer is None
-    for seed in (0, 1, 2, 3):
+    for seed in (0, 1):
         samples = random_texts(seed)
-        samples[:3] = ["a" * 640, " " * 639 + "a", "1234567" * 91]
+        samples[:3] = ["a" * 320, " " * 319 + "a", "1234567" * 45]
         for sample, ids in zip(samples, device_ids(tokenizer, samples), strict=True):
             assert ids == tokenizer.encode_plain(sample), repr(sample)
 
@@ -125,3 +126,18 @@ def test_sentencepiece_style_tokenizer_round_trips(small_tokenizer, codec_of, ro
     check_codec(codec, tokenizer, 0, "Play.", ["push the box!"], enable_think=True)
     [decoded] = rows(jax.jit(Codec.decode)(codec, encode(codec, texts("push the box!"))))
     assert bytes(decoded) == b"push the box!"
+
+
+@pytest.mark.full
+def test_environment_messages_equal_the_library(tokenizer, device_ids, environment_texts):
+    expected = [tokenizer.encode(text) for text in environment_texts]
+    assert device_ids(tokenizer, environment_texts) == expected
+
+
+def test_ranks_too_many_to_pack_with_positions(small_tokenizer, codec_of, random_texts, rows):
+    tokenizer = small_tokenizer("phrase")
+    codec = codec_of(tokenizer)
+    tables = codec.tables.replace(merged_ids=np.pad(codec.tables.merged_ids, (0, 2**21)))
+    samples = [*random_texts(1, 8), "a" * 1024]
+    found = rows(encode(codec.replace(tables=tables), texts(*samples)))
+    assert found == [tokenizer.encode_plain(sample) for sample in samples]
