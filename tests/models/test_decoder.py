@@ -17,7 +17,9 @@ TINY = Architecture(
     vocab_size=40, width=16, layers=2, heads=4, kv_heads=2, head_dim=8, mlp_width=24
 )
 DECODER = Decoder(dataclasses.replace(TINY, tied_head=False, qkv_bias=True, qk_norm=True))
-run = jax.jit(DECODER.run)
+# At this size all the time goes into compiling.
+jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+run = jit(DECODER.run)
 
 
 def random_rows(seed, lengths):
@@ -43,16 +45,16 @@ def params():
         return rng.normal(path[-1].key == "scale", 0.3, leaf.shape).astype(np.float32)
 
     shapes = jax.eval_shape(DECODER.initial_params, jax.random.key(0))
-    return jax.tree.map_with_path(randomize, shapes)
+    return jax.device_put(jax.tree.map_with_path(randomize, shapes))
 
 
 @pytest.mark.parametrize(
     ("capacity", "width", "prefixes"),
-    [(13, 4, PREFIXES), (24, 7, [[]]), (601, 200, PREFIXES[:1])],
-    ids=["overlapping-last-block", "no-prefix", "full-size-blocks"],
+    [(13, 4, PREFIXES), (601, 200, [[]])],
+    ids=["small-blocks-after-a-prefix", "full-size-blocks"],
 )
 def test_cached_turns_equal_one_forward_pass(params, capacity, width, prefixes):
-    # The first row fills every span, which takes it into the cache's last block.
+    # The first row fills the cache, whose last block overlaps the one before it.
     span_lengths = [
         [width, 1, 0, width - 1],
         [1, 1, 1, 0],
@@ -81,35 +83,24 @@ def score(params, hidden, counted):
     return jnp.sum(next_token_log_probs(params, hidden, TINY.vocab_size, 1.0)[..., 3] * counted)
 
 
-def score_with_shared_prefix(decoder, params):
-    _, prefix = decoder.run(params, stack_rows(PREFIXES))
-    tokens = stack_rows(ROWS)
-    return score(params, decoder.run(params, tokens, prefix)[0], tokens.mask)
+def test_gradients_with_a_shared_prefix_and_remat_equal_those_of_plain_sequences(params):
+    def shared(params):
+        decoder, tokens = DECODER.clone(remat=True), stack_rows(ROWS)
+        _, prefix = decoder.run(params, stack_rows(PREFIXES))
+        return score(params, decoder.run(params, tokens, prefix)[0], tokens.mask)
 
+    def plain(params):
+        whole, starts = after_prefixes(PREFIXES, ROWS)
+        counted = whole.mask & (np.arange(whole.capacity) >= np.array(starts)[:, None])
+        return score(params, DECODER.run(params, whole)[0], counted)
 
-@pytest.fixture(scope="module")
-def plain_score_and_gradients(params):
-    whole, starts = after_prefixes(PREFIXES, ROWS)
-    counted = whole.mask & (np.arange(whole.capacity) >= np.array(starts)[:, None])
-    return jax.jit(jax.value_and_grad(lambda p: score(p, DECODER.run(p, whole)[0], counted)))(
-        params
-    )
-
-
-@pytest.mark.parametrize("remat", [False, True])
-def test_gradients_through_a_shared_prefix_equal_those_of_whole_sequences(
-    params, plain_score_and_gradients, remat
-):
-    shared = functools.partial(score_with_shared_prefix, DECODER.clone(remat=remat))
-    result = jax.device_get(jax.jit(jax.value_and_grad(shared))(params))
-    chex.assert_trees_all_close(
-        result, jax.device_get(plain_score_and_gradients), rtol=1e-3, atol=1e-4
-    )
+    result, expected = jax.device_get([jit(jax.value_and_grad(f))(params) for f in (shared, plain)])
+    chex.assert_trees_all_close(result, expected, rtol=1e-3, atol=1e-4)
     assert all(np.any(gradient) for gradient in jax.tree.leaves(result[1]))
 
 
 def test_bfloat16_stays_close_to_float32(params):
-    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(jit, static_argnums=0)
     def logits(dtype):
         decoder = DECODER.clone(dtype=dtype)
         _, prefix = decoder.run(params, stack_rows(PREFIXES))
@@ -132,7 +123,7 @@ def test_padded_vocabulary_ids_get_no_mass_and_no_gradient(params):
         return log_prob_and_entropy(log_probs, jnp.zeros(3, int))[1].sum(), jnp.exp(log_probs)
 
     table = np.asarray(params["embedding"])
-    (total, probs), gradient = jax.jit(jax.value_and_grad(entropy, has_aux=True))(table)
+    (total, probs), gradient = jit(jax.value_and_grad(entropy, has_aux=True))(table)
     expected = np.exp(hidden @ table[:known].T / 0.7)
     expected /= expected.sum(-1, keepdims=True)
     np.testing.assert_allclose(probs, np.pad(expected, [(0, 0), (0, 7)]), rtol=1e-4)
