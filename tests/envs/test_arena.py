@@ -9,9 +9,10 @@ from ragen_jax.envs.arena import Arena, Rules, Task
 from ragen_jax.envs.base import Environment, Outcome, Solution
 from ragen_jax.envs.registry import TAGS, make_env
 from ragen_jax.errors import InputError
-from ragen_jax.text.format import integer, literal, to_string
+from ragen_jax.text.format import integer, literal
 from ragen_jax.text.parse import match
-from ragen_jax.text.span import Text, resize, stack_rows
+from ragen_jax.text.span import resize, stack_rows
+from tests.envs.helpers import keys, quick_jit, strings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,20 +49,12 @@ class Solvable(CountToThree):
         return Solution(3 - state, literal(""))
 
 
-def keys(count, seed=0):
-    return jax.random.split(jax.random.key(seed), count)
-
-
-def strings(texts):
-    return [to_string(Text(*row)) for row in zip(*jax.device_get(texts), strict=True)]
-
-
 def arena_of(env, groups=1, group_size=1, split="any", **rules):
     return Arena((Task("Tag", env, groups),), group_size, Rules(**rules), split)
 
 
 reset, observe, act, demonstrate = (
-    jax.jit(method, static_argnums=0)
+    quick_jit(method, static_argnums=0)
     for method in (Arena.reset, Arena.observe, Arena.act, Arena.demonstrate)
 )
 
@@ -148,7 +141,7 @@ def test_solution_lengths_of_a_mixed_batch():
     arena = Arena((Task("A", CountToThree(), 1), Task("B", Solvable(), 9)), 2, Rules(), "any")
     episodes = reset(arena, keys(10))
     episodes = episodes._replace(state=(episodes.state[0], jnp.arange(18) % 4))
-    lengths = jax.jit(arena.solution_lengths)(episodes)
+    lengths = quick_jit(arena.solution_lengths)(episodes)
     assert lengths.tolist() == [-1, -1] + [3 - count % 4 for count in range(18)]
 
 

@@ -5,9 +5,9 @@ import pytest
 from ragen_jax.envs.bandit import Arms
 from ragen_jax.envs.registry import TAGS
 from ragen_jax.text.format import lookup, to_string
-from ragen_jax.text.span import Text
+from tests.envs.helpers import keys, quick_jit, strings
 
-KEYS = 4000
+DRAWS = 4000
 TRADER_AND_TEACHER = Arms(np.array([1, 0]))
 
 
@@ -17,7 +17,7 @@ def test_payouts(tag, risky, safe):
         actions = lookup(["trader", "Teacher", "Dragon"], np.arange(3))
         return jax.vmap(lambda action: TAGS[tag].step(TRADER_AND_TEACHER, action, key)[1])(actions)
 
-    outcomes = jax.device_get(jax.jit(jax.vmap(pull))(jax.random.split(jax.random.key(0), KEYS)))
+    outcomes = jax.device_get(quick_jit(jax.vmap(pull))(keys(DRAWS)))
     assert (outcomes.valid == [True, True, False]).all()
     assert outcomes.done[:, :2].all()
     assert outcomes.success[:, risky].all() and not outcomes.success[:, safe].any()
@@ -28,13 +28,11 @@ def test_payouts(tag, risky, safe):
 
 def test_every_pair_is_shown_in_both_orders():
     env = TAGS["Bandit"]
-    show = jax.jit(jax.vmap(lambda key: env.render(env.reset(key))))
-    texts = jax.device_get(show(jax.random.split(jax.random.key(0), 400)))
+    show = quick_jit(jax.vmap(lambda key: env.render(env.reset(key))))
+    texts = jax.device_get(show(keys(400)))
     pairs = [pair.split("/") for pair in env.arms.split(", ")]
     assert len(pairs) >= 12
-    assert {to_string(Text(*row)) for row in zip(*texts, strict=True)} == {
-        "\n".join(pair[::order]) for pair in pairs for order in (1, -1)
-    }
+    assert set(strings(texts)) == {"\n".join(pair[::order]) for pair in pairs for order in (1, -1)}
 
 
 def test_unseen_names_are_unseen():
@@ -43,9 +41,9 @@ def test_unseen_names_are_unseen():
 
 
 def test_demonstration_names_both_arms_and_pulls_either():
-    demonstrate = jax.jit(TAGS["Bandit"].demonstrate, static_argnums=2)
-    shown = jax.device_get(demonstrate(TRADER_AND_TEACHER, jax.random.key(0), KEYS))
+    demonstrate = quick_jit(TAGS["Bandit"].demonstrate, static_argnums=2)
+    shown = jax.device_get(demonstrate(TRADER_AND_TEACHER, jax.random.key(0), DRAWS))
     assert to_string(shown.reasoning) == "Trader; or Teacher;"
-    actions = [to_string(Text(*row)) for row in zip(*shown.actions, strict=True)]
+    actions = strings(shown.actions)
     assert set(actions) == {"Trader", "Teacher"}
-    assert actions.count("Trader") / KEYS == pytest.approx(0.5, abs=0.03)
+    assert actions.count("Trader") / DRAWS == pytest.approx(0.5, abs=0.03)

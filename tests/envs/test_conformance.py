@@ -10,6 +10,7 @@ from ragen_jax.envs.arena import Arena, Rules, Task
 from ragen_jax.envs.registry import TAGS, make_env
 from ragen_jax.errors import InputError
 from ragen_jax.text.span import resize
+from tests.envs.helpers import keys, quick_jit, strings
 
 GROUPS, GROUP_SIZE = 4, 2
 ARENA = Arena(
@@ -17,31 +18,22 @@ ARENA = Arena(
 )
 
 
-def keys(seed, count):
-    return jax.random.split(jax.random.key(seed), count)
-
-
-def strings(texts):
-    assert not texts.data[np.arange(texts.capacity) >= texts.length[:, None]].any()
-    return [bytes(data[:length]).decode() for data, length in zip(*texts, strict=True)]
-
-
 @pytest.fixture(scope="module")
 def turns():
-    """Five turns, random and demonstrated by turns: (before, message, reply, result, after)."""
+    """Five turns, alternately random and demonstrated: (before, message, reply, result, after)."""
 
     def turn(episodes, index):
-        row_keys = keys(index + 1, ARENA.rows)
+        row_keys = keys(ARENA.rows, index + 1)
         written = ARENA.random_replies(episodes, row_keys), ARENA.demonstrate(episodes, row_keys)
         random, shown = (resize(text, written[1].capacity) for text in written)
         reply = jax.tree.map(lambda a, b: jax.lax.select(index % 2 == 0, a, b), random, shown)
-        after, result = ARENA.act(episodes, reply, keys(index + 100, ARENA.rows))
+        after, result = ARENA.act(episodes, reply, keys(ARENA.rows, index + 100))
         return after, (episodes, ARENA.observe(episodes), reply, result, after)
 
-    play = jax.jit(lambda group_keys: jax.lax.scan(turn, ARENA.reset(group_keys), np.arange(5))[1])
-    quickly = {"xla_backend_optimization_level": 0}
-    group_keys = keys(0, ARENA.groups)
-    played = jax.device_get(play.lower(group_keys).compile(quickly)(group_keys))
+    play = quick_jit(
+        lambda group_keys: jax.lax.scan(turn, ARENA.reset(group_keys), np.arange(5))[1]
+    )
+    played = jax.device_get(play(keys(ARENA.groups)))
     return [jax.tree.map(lambda leaf, index=index: leaf[index], played) for index in range(5)]
 
 
@@ -56,6 +48,7 @@ def test_environment_conforms(tag, turns):
     assert len(set(first[:, 0])) > 1
 
     for before, messages, replies, result, after in turns:
+        assert not messages.data[np.arange(messages.capacity) >= messages.length[:, None]].any()
         for row in rows[~before.done[rows]]:
             message, reply = strings(messages)[row], strings(replies)[row]
             assert message == message.strip() and "\n\n" not in message

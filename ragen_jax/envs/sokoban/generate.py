@@ -112,7 +112,7 @@ def _search_pulls(level: Level, box: int, depth: int) -> Bool[Array, "4 cells"]:
     beside = jnp.stack([_bits(cells + step, height) & free for step in MOVES])
     strides = MOVES @ (width - 2, 1)
 
-    def expand(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def expand(carry: tuple) -> tuple:
         actions, reached, _, _ = carry
         padded = jnp.pad(reached, ((1, 1), (0, 0)))
         walked = (reached | reached << 1 | reached >> 1 | padded[:-2] | padded[2:]) & free
