@@ -1,6 +1,7 @@
 """The device mesh, and the one table that says which array axis goes on which mesh axis."""
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -92,6 +93,12 @@ def weight_shardings(mesh: Mesh, tree: PyTree) -> PyTree:
     return jax.tree.map_with_path(
         lambda path, weight: NamedSharding(mesh, _weight_partition(mesh, path, weight)), tree
     )
+
+
+def init_sharded(mesh: Mesh, create: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """Runs `create` so that the weights it makes are born on their shards."""
+    shardings = weight_shardings(mesh, jax.eval_shape(create, *arguments))
+    return jax.jit(create, out_shardings=shardings)(*arguments)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

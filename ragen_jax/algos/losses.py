@@ -1,0 +1,49 @@
+"""Per-token losses, and the weights that sum them into one number."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+AGGREGATIONS = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum")
+
+_DUAL_CLIP = 3.0
+_MAX_LOG_RATIO = 20.0  # keeps exp finite
+
+
+def clipped_surrogate(
+    log_ratio: Array, advantages: Array, clip_low: float, clip_high: float
+) -> tuple[Array, Array]:
+    """-min(r A, clip(r, 1 - low, 1 + high) A), at most 3 |A| where A < 0; and where it clipped.
+
+    PPO (arXiv 1707.06347) with DAPO's separate bounds (arXiv 2503.14476).
+    """
+    ratio = jnp.exp(jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))
+    plain = -advantages * ratio
+    loss = jnp.maximum(plain, -advantages * jnp.clip(ratio, 1 - clip_low, 1 + clip_high))
+    loss = jnp.where(advantages < 0, jnp.minimum(loss, -_DUAL_CLIP * advantages), loss)
+    return loss, loss != plain
+
+
+def clipped_value_error(values: Array, old_values: Array, targets: Array, clip: float) -> Array:
+    """Half the larger squared error: of the value, or of the value held within `clip` of the old."""
+    held = jnp.clip(values, old_values - clip, old_values + clip)
+    return 0.5 * jnp.maximum(jnp.square(values - targets), jnp.square(held - targets))
+
+
+def kl_k3(log_probs: Array, reference_log_probs: Array) -> Array:
+    """KL(policy | reference) estimated as r - 1 - log r, with r = reference / policy."""
+    log_ratio = jnp.clip(reference_log_probs - log_probs, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return jnp.expm1(log_ratio) - log_ratio
+
+
+def token_weights(
+    mask: Bool[Array, "episode turn token"], aggregation: str
+) -> Float[Array, "episode turn token"]:
+    """Weights over a whole minibatch, so that any split into micro-batches sums to the same loss."""
+    tokens = mask.sum((1, 2), keepdims=True)
+    episodes = jnp.count_nonzero(tokens)
+    denominator = {
+        "token-mean": tokens.sum(),
+        "seq-mean-token-mean": episodes * tokens,
+        "seq-mean-token-sum": episodes,
+    }[aggregation]
+    return mask / jnp.maximum(denominator, 1)

@@ -1,0 +1,82 @@
+"""Every setting, at the papers' values. docs/configuration.md describes them."""
+
+import dataclasses
+
+from ml_collections import ConfigDict
+
+from ragen_jax.envs.registry import TAGS
+
+BUILTIN = "builtin"
+
+
+def default_config() -> ConfigDict:
+    """StarPO-S with PPO on Sokoban. A default also fixes its setting's type."""
+    settings = {
+        "seed": {"train": 10_000, "val": 123},
+        "model": {"path": "Qwen/Qwen2.5-3B-Instruct", "dtype": "auto", "remat": True},
+        "builtin": {
+            "layers": 3,
+            "width": 64,
+            "heads": 4,
+            "kv_heads": 1,
+            "mlp_width": 128,
+            "vocab_size": 1024,
+        },
+        "warm_start": {"steps": 600, "episodes": 64, "learning_rate": 5e-3},
+        "envs": {tag: dataclasses.asdict(env) for tag, env in TAGS.items()},
+        "rollout": {
+            "max_turns": 5,
+            "max_actions_per_turn": 2,
+            "action_separator": "||",
+            "enable_think": True,
+            "format_penalty": -0.1,
+            "max_reply": 400,
+            "max_context": 3600,
+            "split": "content",
+        },
+        "train": {
+            "tags": ("CoordSokoban",),
+            "groups": 8,
+            "group_size": 16,
+            "temperature": 1.0,
+            "minibatch": 32,
+            "micro_batch": 2,
+            "steps": 200,
+            "eval_every": 10,
+            "save_every": 50,
+        },
+        "eval": {
+            "tags": ("CoordSokoban",),
+            "groups": 512,
+            "group_size": 1,
+            "batch": 128,
+            "temperature": 0.5,
+            "top_p": 1.0,
+            "top_k": 0,
+        },
+        "algorithm": {
+            "estimator": "gae",
+            "critic": "separate",
+            "gamma": 1.0,
+            "lam": 1.0,
+            "clip_low": 0.2,
+            "clip_high": 0.28,
+            "value_clip": 0.5,
+            "value_coef": 1.0,
+            "entropy_coef": 0.001,
+            "kl_coef": 0.0,
+            "aggregation": "token-mean",
+        },
+        "filter": {"strategy": "top_k", "value": 0.25, "include_zero": True},
+        "optimizer": {
+            "actor_rate": 1e-6,
+            "critic_rate": 1e-5,
+            "decay_steps": 0,
+            "beta1": 0.9,
+            "beta2": 0.999,
+            "weight_decay": 0.01,
+            "max_grad_norm": 1.0,
+        },
+        "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
+    }
+    return ConfigDict(settings).lock()

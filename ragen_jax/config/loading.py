@@ -1,0 +1,92 @@
+"""Reading a config file, and changing settings by their dotted names."""
+
+import inspect
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict
+
+from ragen_jax.config.defaults import default_config
+from ragen_jax.errors import InputError, unknown
+
+_PACKAGE = Path(__file__).parents[1]
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+_EXPECTED = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple: "names split by commas",
+}
+
+
+def load_config(name: str) -> tuple[ConfigDict, str]:
+    """The config for `FILE[:VARIANT]` or `PRESET[:VARIANT]`, and a name for its run."""
+    source, colon, variant = name.rpartition(":")
+    if not colon or variant.endswith(".py"):  # the colon of a Windows drive
+        source, variant = name, ""
+    path = _find(source)
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        if not callable(get_config):
+            raise InputError(f"{path} must define get_config(), as the files in configs/ do.")
+        if variant and not inspect.signature(get_config).parameters:
+            raise InputError(f"{path} has no variants, so remove ':{variant}'.")
+        config = get_config(variant) if variant else get_config()
+    except InputError:
+        raise
+    except Exception as error:  # the file is the user's program
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        line = f", line {frames[-1].lineno}" if frames else ""
+        raise InputError(f"{path}{line}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict):
+        raise InputError(f"get_config() in {path} returned {config!r} instead of a ConfigDict.")
+    return apply(default_config(), flatten(config)), "-".join(filter(None, [path.stem, variant]))
+
+
+def _find(source: str) -> Path:
+    if Path(source).is_file():
+        return Path(source)
+    # A wheel carries the presets inside the package; a clone has them beside it.
+    folder = (
+        _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+    )
+    presets = {path.stem: path for path in folder.glob("*.py")}
+    if source not in presets:
+        raise unknown("config file or preset", source, presets)
+    return presets[source]
+
+
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    return flatten_dict(config.to_dict(), sep=".")
+
+
+def apply(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
+    """Sets each dotted name, in place. Text is read as the type that the setting has."""
+    current = flatten(config)
+    for name, value in changes.items():
+        if name not in current:
+            section, _, rest = name.partition(".")
+            if section == "envs" and (tag := rest.partition(".")[0]) not in config.envs:
+                raise unknown("environment tag", tag, config.envs)
+            raise unknown("setting", name, current)
+        config.update_from_flattened_dict({name: _convert(name, value, type(current[name]))})
+    return config
+
+
+def _convert(name: str, value: Any, kind: type) -> Any:
+    try:
+        if kind is tuple:
+            names = value.strip("()[]").split(",") if isinstance(value, str) else value
+            return tuple(filter(None, (str.strip(one, " '\"") for one in names)))
+        if isinstance(value, str):
+            return _BOOLEANS[value.lower()] if kind is bool else kind(value)
+        if type(value) is kind or (kind is float and type(value) is int):
+            return kind(value)
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise InputError(f"Setting {name} is {value!r}, but must be {_EXPECTED[kind]}.")

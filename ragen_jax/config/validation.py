@@ -1,0 +1,105 @@
+"""Checks on a config that need no model and no compilation."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ragen_jax.algos.losses import AGGREGATIONS
+from ragen_jax.config.loading import flatten
+from ragen_jax.envs.registry import TAGS
+from ragen_jax.errors import InputError, unknown
+
+_Limit = tuple[Callable[[Any], bool], str]
+
+_COUNT: _Limit = (lambda x: 1 <= x < 2**31, "from 1 to 2^31 - 1")
+_COUNT_OR_ZERO: _Limit = (lambda x: 0 <= x < 2**31, "from 0 to 2^31 - 1")
+_POSITIVE: _Limit = (lambda x: 0 < x < math.inf, "above 0")
+_NOT_NEGATIVE: _Limit = (lambda x: 0 <= x < math.inf, "0 or more")
+_SHARE: _Limit = (lambda x: 0 < x <= 1, "above 0 and at most 1")
+
+
+def _one_of(*choices: str) -> _Limit:
+    return choices.__contains__, f"one of {', '.join(choices)}"
+
+
+# By setting or, failing that, by section. Environments and episode rules check their own.
+_LIMITS: dict[str, _Limit] = {
+    "seed": (lambda x: 0 <= x < 2**32, "from 0 to 2^32 - 1"),
+    "model.path": (bool, "builtin, a folder or a Hugging Face model id"),
+    "model.dtype": _one_of("auto", "float32", "bfloat16"),
+    "builtin": _COUNT,
+    "warm_start.steps": _COUNT_OR_ZERO,
+    "warm_start.episodes": _COUNT,
+    "warm_start.learning_rate": _POSITIVE,
+    "rollout.max_reply": _COUNT,
+    "rollout.max_context": _COUNT,
+    "rollout.split": _one_of("content", "seed"),
+    "train": _COUNT,
+    "train.tags": (lambda x: 0 < len(x) == len(set(x)), "one or more distinct tags"),
+    "train.temperature": _POSITIVE,
+    "train.steps": _COUNT_OR_ZERO,
+    "train.eval_every": _COUNT_OR_ZERO,
+    "train.save_every": _COUNT_OR_ZERO,
+    "eval": _COUNT,
+    "eval.tags": (lambda x: 0 < len(x) == len(set(x)), "one or more distinct tags"),
+    "eval.temperature": _NOT_NEGATIVE,
+    "eval.top_p": _SHARE,
+    "eval.top_k": _COUNT_OR_ZERO,
+    "algorithm": _NOT_NEGATIVE,
+    "algorithm.estimator": _one_of("gae", "grpo"),
+    "algorithm.critic": _one_of("head", "separate"),
+    "algorithm.gamma": _SHARE,
+    "algorithm.lam": (lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "algorithm.aggregation": _one_of(*AGGREGATIONS),
+    "filter.strategy": _one_of("top_k"),
+    "filter.value": _SHARE,
+    "optimizer": _NOT_NEGATIVE,
+    "optimizer.beta1": (lambda x: 0 <= x < 1, "at least 0 and below 1"),
+    "optimizer.beta2": (lambda x: 0 <= x < 1, "at least 0 and below 1"),
+    "optimizer.max_grad_norm": _POSITIVE,
+    "mesh": (lambda x: x >= 1 or x == -1, "at least 1, or -1 for all devices that are left"),
+}
+
+
+def require(config: ConfigDict, name: str, condition: bool, expected: str) -> None:
+    if not condition:
+        raise InputError(f"Setting {name} is {flatten(config)[name]!r}, but must be {expected}.")
+
+
+def validate(config: ConfigDict) -> None:
+    for name, value in flatten(config).items():
+        if limit := _LIMITS.get(name) or _LIMITS.get(name.partition(".")[0]):
+            require(config, name, limit[0](value), limit[1])
+    for section in ("train", "eval"):
+        tags = config[section].tags
+        for tag in tags:
+            if tag not in TAGS:
+                raise unknown(f"tag in {section}.tags:", tag, TAGS)
+        enough = config[section].groups >= len(tags)
+        require(config, f"{section}.groups", enough, f"at least the {len(tags)} {section}.tags")
+
+    train, model = config.train, config.builtin
+    episodes = train.groups * train.group_size
+    whole = f"a divisor of the {episodes} episodes of a step (train.groups x train.group_size)"
+    require(config, "train.minibatch", episodes % train.minibatch == 0, whole)
+    compares = config.algorithm.estimator == "grpo" or not config.filter.include_zero
+    if compares or config.filter.value < 1:
+        reason = "at least 2, because GRPO and the filter compare the episodes of a group"
+        require(config, "train.group_size", train.group_size >= 2, reason)
+    even_heads = model.width % (2 * model.heads) == 0
+    require(config, "builtin.width", even_heads, f"a multiple of 2 x {model.heads} builtin.heads")
+    grouped = model.heads % model.kv_heads == 0
+    require(config, "builtin.kv_heads", grouped, f"a divisor of the {model.heads} builtin.heads")
+
+
+def validate_batch(config: ConfigDict, shards: int) -> None:
+    """`shards` devices split the episodes of a batch."""
+    devices = f"the {shards} devices of mesh.data x mesh.fsdp"
+    minibatch = config.train.minibatch
+    require(config, "train.minibatch", minibatch % shards == 0, f"a multiple of {devices}")
+    each = minibatch // shards
+    whole = each % min(config.train.micro_batch, each) == 0
+    expected = f"a divisor of the {each} episodes that each device has of train.minibatch"
+    require(config, "train.micro_batch", whole, expected)

@@ -1,0 +1,59 @@
+"""A variant picks the model, and the settings that suit it whatever the environment."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ragen_jax.config.defaults import BUILTIN, default_config
+from ragen_jax.config.loading import apply
+from ragen_jax.errors import unknown
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    BUILTIN: {
+        "model.path": BUILTIN,
+        "model.dtype": "float32",
+        "model.remat": False,
+        "rollout.max_reply": 12,
+        "train.groups": 16,
+        "train.group_size": 8,
+        "train.minibatch": 32,
+        "train.micro_batch": 16,
+        "train.eval_every": 100,
+        "train.save_every": 100,
+        "algorithm.critic": "head",
+        "algorithm.value_coef": 0.05,
+        "algorithm.entropy_coef": 0.0,
+        "filter.value": 0.5,
+        "optimizer.actor_rate": 4e-4,
+        "optimizer.critic_rate": 4e-3,
+        "mesh.data": -1,
+        "mesh.fsdp": 1,
+    },
+    # Sized for a CPU: no critic, no reasoning, short replies and small batches.
+    "smollm2-135m": {
+        "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "model.remat": False,
+        "rollout.enable_think": False,
+        "rollout.max_reply": 12,
+        "train.groups": 4,
+        "eval.groups": 64,
+        "eval.batch": 32,
+        "algorithm.estimator": "grpo",
+        "algorithm.aggregation": "seq-mean-token-mean",
+        "filter.value": 1.0,
+        "filter.include_zero": False,
+        "optimizer.actor_rate": 2e-5,
+    },
+    "qwen2.5-0.5b": {"model.path": "Qwen/Qwen2.5-0.5B-Instruct"},
+    "qwen2.5-3b": {"model.path": "Qwen/Qwen2.5-3B-Instruct"},
+}
+
+
+def preset(
+    variant: str, task: Mapping[str, Any], tuned: Mapping[str, Mapping[str, Any]]
+) -> ConfigDict:
+    """The defaults, then the variant's settings, the task's, and those `tuned` for both."""
+    if variant not in VARIANTS:
+        raise unknown("variant", variant, VARIANTS)
+    return apply(default_config(), {**VARIANTS[variant], **task, **tuned.get(variant, {})})

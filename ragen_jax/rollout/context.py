@@ -1,0 +1,91 @@
+"""A batch of growing conversations, as the decoder's cache holds them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from ragen_jax.models.cache import Cache, empty_cache
+from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.sharding import constrain
+from ragen_jax.text.span import Tokens, concatenate, cut, take
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Static token counts. The context holds `prefix + own` tokens."""
+
+    prefix: int  # room for what a group shares: the opening and the first prompt
+    own: int  # room for the rest of each episode
+    reply: int  # the most tokens in one reply
+    chunk: int  # tokens prefilled at a time
+
+    def shared_length(self, opening_length: Array, first_prompt_length: Array) -> Array:
+        # The last token is left to each episode, whose first reply token it predicts.
+        return jnp.minimum(opening_length + first_prompt_length - 1, self.prefix)
+
+
+class Context(NamedTuple):
+    """The newest token of each row is not in the cache yet: running it predicts the next one."""
+
+    prefix: Cache  # one row a group
+    cache: Cache  # one row an episode
+    newest: Int[Array, " rows"]
+
+    @property
+    def own_length(self) -> Array:
+        return self.cache.length + 1
+
+
+def prefill(
+    decoder: Decoder, params: Params, tokens: Tokens, prefix: Cache | None, cache: Cache, chunk: int
+) -> Cache:
+    """Adds `tokens` chunk by chunk, as far as the longest row. The cache needs `chunk` to spare."""
+
+    def add_chunk(index: Array, cache: Cache) -> Cache:
+        piece = cut(tokens, index * chunk, tokens.length, chunk)
+        return decoder.run(params, piece, prefix, cache)[1]
+
+    return jax.lax.fori_loop(0, -(-tokens.length.max() // chunk), add_chunk, cache)
+
+
+def open_context(
+    decoder: Decoder,
+    params: Params,
+    layout: Layout,
+    openings: Tokens,
+    opening_of_group: Int[Array, " groups"],
+    first_prompts: Tokens,
+    group_size: int,
+) -> tuple[Context, Int[Array, " rows"]]:
+    """Prefills each opening once, and each group's first prompt once.
+
+    Also returns how many tokens of its first prompt each row's context now has: all of them,
+    unless the prompt outgrew `layout.prefix`.
+    """
+    shape, dtype = decoder.architecture, decoder.dtype
+    prefix = empty_cache(shape, len(openings.length), layout.prefix + layout.chunk, dtype)
+    _, prefix = decoder.run(params, openings, cache=prefix)
+    keys, values = constrain([x[:, opening_of_group] for x in prefix[:2]], None, "rows", "heads")
+    opening_length = take(openings, opening_of_group).length
+
+    shared = layout.shared_length(opening_length, first_prompts.length) - opening_length
+    prefix = Cache(keys, values, opening_length)
+    prefix = prefill(decoder, params, cut(first_prompts, 0, shared), None, prefix, layout.chunk)
+    prefix = Cache(*(x[:, :, :, : layout.prefix] for x in prefix[:2]), prefix.length)
+
+    newest = jnp.repeat(cut(first_prompts, shared, shared + 1, 1).data[:, 0], group_size)
+    cache = empty_cache(shape, len(newest), layout.own + layout.chunk, dtype)
+    return Context(prefix, cache, newest), jnp.repeat(shared + 1, group_size)
+
+
+def extend(decoder: Decoder, params: Params, context: Context, ids: Tokens, chunk: int) -> Context:
+    """Appends `ids` to each row. A row with none is left as it is."""
+    pending = concatenate([Tokens(context.newest[:, None], jnp.ones_like(ids.length)), ids])
+    fed = Tokens(pending.data, ids.length)
+    return context._replace(
+        cache=prefill(decoder, params, fed, context.prefix, context.cache, chunk),
+        newest=cut(pending, ids.length, pending.length, 1).data[:, 0],
+    )

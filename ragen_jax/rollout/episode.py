@@ -1,0 +1,129 @@
+"""Whole episodes: observe, prefill, sample and act, until every row has finished."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Key
+
+from ragen_jax.envs.arena import Arena, Episodes
+from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.rollout.context import Context, Layout, extend, open_context
+from ragen_jax.rollout.keys import batch_keys, turn_keys
+from ragen_jax.rollout.sampler import Sampling, generate
+from ragen_jax.rollout.trajectories import Dialogue, Trajectories, Turns, frame_message
+from ragen_jax.sharding import constrain
+from ragen_jax.text.codec import Codec
+from ragen_jax.text.span import Tokens, cut, take, when
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """All that is static about a rollout."""
+
+    decoder: Decoder
+    arena: Arena
+    layout: Layout
+    sampling: Sampling
+
+
+class _Play(NamedTuple):
+    episodes: Episodes
+    context: Context
+    prompt: Tokens  # of the coming turn
+    prefilled: Array  # how much of that prompt the context has already
+    truncated: Bool[Array, " rows"]
+
+
+_Record = tuple[Tokens, Tokens, Turns]  # one turn's prompt, reply and results
+
+
+def roll_out(
+    rollout: Rollout, params: Params, codec: Codec, key: Key[Array, ""], first_group: ArrayLike = 0
+) -> Trajectories:
+    """Plays one batch. `codec.openings` has one row for each of the arena's tasks."""
+    arena = rollout.arena
+    params = rollout.decoder.cast(params)
+    reset_keys, episode_keys = constrain(batch_keys(arena, key, first_group), "rows")
+    play = _start(rollout, params, codec, reset_keys)
+
+    @jax.jit  # traced once, for the shapes of its record and for the loop
+    def play_turn(turn: Array, play: _Play) -> tuple[_Play, _Record]:
+        return _play_turn(rollout, params, codec, play, *turn_keys(episode_keys, turn))
+
+    def add_turn(loop: tuple[Array, _Play, _Record]) -> tuple[Array, _Play, _Record]:
+        turn, play, records = loop
+        play, record = play_turn(turn, play)
+        return turn + 1, play, jax.tree.map(lambda xs, x: xs.at[:, turn].set(x), records, record)
+
+    blank = jax.tree.map(
+        lambda x: jnp.zeros((arena.rows, arena.rules.max_turns, *x.shape[1:]), x.dtype),
+        play_turn.eval_shape(jnp.int32(0), play)[1],
+    )
+    _, play, (prompts, replies, turns) = jax.lax.while_loop(
+        lambda loop: (loop[0] < arena.rules.max_turns) & ~loop[1].episodes.done.all(),
+        add_turn,
+        (jnp.int32(0), play, constrain(blank, "rows")),
+    )
+    openings = take(codec.openings, arena.group_tasks.repeat(arena.group_size))
+    final = play.episodes
+    dialogue = Dialogue(openings, prompts, replies)
+    return Trajectories(
+        dialogue, turns, final.success, final.num_actions, play.truncated, final.split_fallback
+    )
+
+
+def _start(rollout: Rollout, params: Params, codec: Codec, reset_keys: Array) -> _Play:
+    arena, size = rollout.arena, rollout.arena.group_size
+    episodes = arena.reset(reset_keys)
+    messages = jax.tree.map(
+        lambda x: x.reshape(-1, size, *x.shape[1:])[:, 0], arena.observe(episodes)
+    )
+    prompts = frame_message(codec, messages, first=True, terminated=False)
+    tasks = jnp.asarray(arena.group_tasks)
+    context, prefilled = open_context(
+        rollout.decoder, params, rollout.layout, codec.openings, tasks, prompts, size
+    )
+    prompts = jax.tree.map(lambda x: jnp.repeat(x, size, axis=0), prompts)
+    return _Play(episodes, context, prompts, prefilled, jnp.zeros(arena.rows, bool))
+
+
+def _play_turn(
+    rollout: Rollout, params: Params, codec: Codec, play: _Play, sample_keys: Array, env_keys: Array
+) -> tuple[_Play, _Record]:
+    decoder, arena, layout = rollout.decoder, rollout.arena, rollout.layout
+    unseen = cut(play.prompt, play.prefilled, play.prompt.length)
+    room = layout.own - play.context.own_length - unseen.length
+    live = ~play.episodes.done & (room > 0)
+
+    context = extend(decoder, params, play.context, when(live, unseen), layout.chunk)
+    caps = jnp.where(live, jnp.minimum(room, layout.reply), 0)
+    context, reply = generate(
+        decoder, params, codec, context, sample_keys, caps, layout.reply, rollout.sampling
+    )
+    before = play.episodes._replace(done=~live)
+    episodes, result = arena.act(before, codec.decode(reply.tokens), env_keys)
+
+    out_of_room = ~play.episodes.done & (room < layout.reply) & ~reply.stopped
+    episodes = episodes._replace(done=episodes.done | out_of_room)
+    prompt = frame_message(codec, arena.observe(episodes), False, codec.is_end[context.newest])
+    turns = Turns(
+        reply.log_probs,
+        reply.entropies,
+        result.reward,
+        result.penalty,
+        result.valid,
+        result.effective,
+        jnp.where(live, before.state_hash, 0),
+        _tokens_within(codec, reply.tokens, result.think_length),
+    )
+    after = _Play(episodes, context, prompt, jnp.zeros_like(caps), play.truncated | out_of_room)
+    return after, (when(live, play.prompt), reply.tokens, turns)
+
+
+def _tokens_within(codec: Codec, tokens: Tokens, byte_count: Array) -> Array:
+    """How many leading tokens start within the first `byte_count` bytes."""
+    sizes = codec.spellings.length[tokens.data]
+    return jnp.sum(tokens.mask & (jnp.cumsum(sizes, -1) - sizes < byte_count[:, None]), -1)

@@ -1,0 +1,28 @@
+"""Random keys by (group, episode, turn), so that an episode is the same in any row of any batch."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Key
+
+from ragen_jax.envs.arena import Arena
+
+
+def batch_keys(
+    arena: Arena, key: Key[Array, ""], first_group: ArrayLike
+) -> tuple[Key[Array, " groups"], Key[Array, " rows"]]:
+    """One reset key a group and one key an episode, for groups numbered from `first_group`."""
+
+    def of_group(group: Array) -> tuple[Array, Array]:
+        reset_key, play_key = jax.random.split(jax.random.fold_in(key, group))
+        members = jnp.arange(arena.group_size)
+        return reset_key, jax.vmap(jax.random.fold_in, (None, 0))(play_key, members)
+
+    reset_keys, episode_keys = jax.vmap(of_group)(first_group + jnp.arange(arena.groups))
+    return reset_keys, episode_keys.reshape(-1)
+
+
+def turn_keys(episode_keys: Key[Array, " rows"], turn: ArrayLike) -> tuple[Array, Array]:
+    """Keys for the policy and for the environment."""
+    pairs = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, turn)))(episode_keys)
+    return pairs[:, 0], pairs[:, 1]

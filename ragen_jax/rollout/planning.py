@@ -1,0 +1,84 @@
+"""Start-up: sample what the environments say, check its tokenization, and budget the context."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+
+from ragen_jax.envs.arena import Arena
+from ragen_jax.errors import InputError
+from ragen_jax.rollout.context import Layout
+from ragen_jax.rollout.scripted import Script, play_script, read_texts
+from ragen_jax.text.codec import Codec, build_codec, check_codec
+from ragen_jax.text.tokenizer import Tokenizer
+
+_WIDEST_CHUNK = 64
+_CHECKED_MESSAGES = 64
+
+
+class Survey(NamedTuple):
+    """Scripted episodes, one entry each."""
+
+    tasks: list[int]
+    messages: list[list[str]]
+    replies: list[list[str]]
+
+
+def survey(arena: Arena, episodes: int) -> Survey:
+    """At least `episodes` demonstrations, and a batch each of random and of invalid play."""
+    scripts = [Script.RANDOM, Script.SILENT] + [Script.DEMONSTRATION] * -(-episodes // arena.rows)
+    found = Survey([], [], [])
+    for index, script in enumerate(scripts):
+        # A key of its own: the shapes of a run do not depend on its seeds.
+        played = play_script(arena, script, jax.random.key(0), index * arena.groups)
+        found.tasks.extend(arena.group_tasks.repeat(arena.group_size).tolist())
+        found.messages.extend(read_texts(played.messages))
+        found.replies.extend(read_texts(played.replies))
+    return found
+
+
+def checked_codec(tokenizer: Tokenizer, arena: Arena, found: Survey) -> Codec:
+    think = arena.rules.enable_think
+    codec = build_codec(
+        tokenizer, instructions=arena.instructions, alphabet=arena.alphabet, enable_think=think
+    )
+    for task, instruction in enumerate(arena.instructions):
+        episodes = (m for t, m in zip(found.tasks, found.messages, strict=True) if t == task)
+        distinct = list(dict.fromkeys(message for episode in episodes for message in episode))
+        spread = distinct[:: -(-len(distinct) // _CHECKED_MESSAGES)]
+        check_codec(codec, tokenizer, task, instruction, spread, think)
+    return codec
+
+
+def plan_layout(
+    tokenizer: Tokenizer, codec: Codec, arena: Arena, found: Survey, context: int, reply: int
+) -> Layout:
+    """Sizes the shared prefix and the prefill chunk for the messages found.
+
+    A longer message later on is only slower: what limits an episode is `context`.
+    """
+    before, after = int(codec.before_reply.length), int(codec.after_reply.length)
+    sizes = [[len(tokenizer.encode_plain(m)) + before for m in one] for one in found.messages]
+    openings = codec.openings.length.tolist()
+    first = max(openings[task] + turns[0] for task, turns in zip(found.tasks, sizes, strict=True))
+    later = after + max(size for turns in sizes for size in turns)
+    tags = ", ".join(task.tag for task in arena.tasks)
+    if first + reply > context:
+        raise InputError(
+            f"rollout.max_context={context} is too small for the first turn of {tags}: the prompt "
+            f"takes {first} tokens and rollout.max_reply is {reply}. Raise it to at least "
+            f"{first + reply}, or lower rollout.max_reply."
+        )
+    later_turns = arena.rules.max_turns - 1
+    if first + later_turns * later > context:
+        warnings.warn(
+            f"The prompts of a whole {tags} episode can take {first + later_turns * later} tokens, "
+            f"so with rollout.max_context={context} long episodes will end as truncated.",
+            stacklevel=2,
+        )
+    # No message has more tokens than bytes, so no episode needs more room than this.
+    reset = jax.eval_shape(arena.reset, jax.random.split(jax.random.key(0), arena.groups))
+    longest = jax.eval_shape(arena.observe, reset).capacity + before + after
+    own = min(context - first + 1, arena.rules.max_turns * (longest + reply))
+    chunk = -(-later // max(2, -(-later // _WIDEST_CHUNK)))
+    return Layout(prefix=first - 1, own=own, reply=reply, chunk=chunk)

@@ -1,0 +1,96 @@
+"""Free-text sampling of one reply for every row."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from ragen_jax.models import heads
+from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.rollout.context import Context
+from ragen_jax.text.codec import Codec
+from ragen_jax.text.span import Tokens
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+
+
+class Generation(NamedTuple):
+    """Log-probs and entropies are the policy's at the temperature (1 if greedy), before top-p/k."""
+
+    tokens: Tokens
+    log_probs: Float[Array, "rows token"]
+    entropies: Float[Array, "rows token"]
+    stopped: Bool[Array, " rows"]  # by its own text, not by the cap
+
+
+def choose(log_probs: Float[Array, " vocab"], key: Key[Array, ""], sampling: Sampling) -> Array:
+    """Draws one id. Top-k applies first, then top-p to what is left."""
+    if sampling.temperature == 0:
+        return jnp.argmax(log_probs)
+    if not sampling.top_k and sampling.top_p == 1:
+        return jax.random.categorical(key, log_probs)
+    best, ids = jax.lax.top_k(log_probs, min(sampling.top_k or len(log_probs), len(log_probs)))
+    probs = jax.nn.softmax(best)
+    mass_before = jnp.cumsum(probs) - probs
+    return ids[jax.random.categorical(key, jnp.where(mass_before < sampling.top_p, best, -jnp.inf))]
+
+
+def generate(
+    decoder: Decoder,
+    params: Params,
+    codec: Codec,
+    context: Context,
+    keys: Key[Array, " rows"],
+    caps: Int[Array, " rows"],
+    capacity: int,
+    sampling: Sampling,
+) -> tuple[Context, Generation]:
+    """Samples until every row has written the stop text, ended its turn or reached its cap.
+
+    A cap of 0 leaves a row alone. No cap may exceed `capacity`.
+    """
+    Loop = tuple[Array, Context, Generation, Array]
+    stop_seen = len(codec.stop_table) - 1
+
+    def running(reply: Generation) -> Array:
+        return ~reply.stopped & (reply.tokens.length < caps)
+
+    def add_token(loop: Loop) -> Loop:
+        index, context, reply, stop_state = loop
+        active = running(reply)
+        newest = Tokens(context.newest[:, None], active.astype(jnp.int32))
+        hidden, cache = decoder.run(params, newest, context.prefix, context.cache)
+        log_probs = heads.next_token_log_probs(
+            params, hidden[:, 0], codec.vocab_size, sampling.temperature or 1.0
+        )
+        token = jax.vmap(lambda row, key: choose(row, jax.random.fold_in(key, index), sampling))(
+            log_probs, keys
+        )
+        log_prob, entropy = heads.log_prob_and_entropy(log_probs, token)
+        stop_state = codec.stop_table[stop_state, token].astype(jnp.int32)
+
+        def record(buffer: Array, column: Array) -> Array:
+            return buffer.at[:, index].set(jnp.where(active, column, 0))
+
+        reply = Generation(
+            Tokens(record(reply.tokens.data, token), reply.tokens.length + active),
+            record(reply.log_probs, log_prob),
+            record(reply.entropies, entropy),
+            reply.stopped | (active & (codec.is_end[token] | (stop_state == stop_seen))),
+        )
+        context = context._replace(cache=cache, newest=jnp.where(active, token, context.newest))
+        return index + 1, context, reply, stop_state
+
+    counts, blank = jnp.zeros_like(caps), jnp.zeros((len(caps), capacity))
+    nothing = Generation(Tokens(blank.astype(jnp.int32), counts), blank, blank, counts > 0)
+    _, context, reply, _ = jax.lax.while_loop(
+        lambda loop: running(loop[2]).any(), add_token, (jnp.int32(0), context, nothing, counts)
+    )
+    return context, reply

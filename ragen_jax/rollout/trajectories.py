@@ -1,0 +1,62 @@
+"""What a rollout records, laid out `[episode, turn, token]`."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from ragen_jax.text.codec import Codec
+from ragen_jax.text.span import Text, Tokens, concatenate, cut, when
+
+
+class Dialogue(NamedTuple):
+    """Every id of an episode: its opening, then a prompt and a reply for each turn it played."""
+
+    openings: Tokens  # [episode]: the system prompt and the first user header
+    prompts: Tokens  # [episode, turn]: all that comes between two replies
+    replies: Tokens  # [episode, turn]: the sampled ids, the only trainable ones
+
+
+class Turns(NamedTuple):
+    """Zero or false at turns that were not played."""
+
+    log_probs: Float[Array, "episode turn token"]
+    entropies: Float[Array, "episode turn token"]
+    rewards: Float[Array, "episode turn"]
+    penalties: Float[Array, "episode turn"]
+    valid: Bool[Array, "episode turn"]
+    effective: Bool[Array, "episode turn"]
+    state_hashes: UInt32[Array, "episode turn"]  # of the state that the turn started from
+    think_lengths: Int[Array, "episode turn"]  # the reasoning is this many leading reply tokens
+
+
+class Trajectories(NamedTuple):
+    """The episodes of a group are adjacent."""
+
+    dialogue: Dialogue
+    turns: Turns
+    success: Bool[Array, " episode"]
+    num_actions: Int[Array, " episode"]
+    truncated: Bool[Array, " episode"]  # ended because the context was full
+    split_fallback: Bool[Array, " episode"]  # its level may belong to the other split
+
+    @property
+    def played(self) -> Bool[Array, "episode turn"]:
+        return self.dialogue.replies.length > 0
+
+    @property
+    def returns(self) -> Float[Array, " episode"]:
+        """What training maximises: rewards and format penalties."""
+        return (self.turns.rewards + self.turns.penalties).sum(-1)
+
+
+def frame_message(codec: Codec, message: Text, first: ArrayLike, terminated: ArrayLike) -> Tokens:
+    """A user message with the chat markers that lead from the last reply to the next one.
+
+    `terminated` says that the last reply ended with an end-of-turn token of its own.
+    """
+    rows = message.length.shape
+    skipped = jnp.broadcast_to(terminated, rows).astype(jnp.int32)
+    closing = when(~jnp.asarray(first), cut(codec.after_reply, skipped, codec.after_reply.length))
+    return concatenate([closing, codec.encode(message), codec.before_reply])

@@ -1,0 +1,88 @@
+"""Orbax checkpoints: one folder a step with an item for each part, and the frozen weights once."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+import orbax.checkpoint as ocp
+from jax.sharding import Mesh
+
+from ragen_jax.errors import InputError
+from ragen_jax.runs.folder import FORMAT_VERSION, check_format
+from ragen_jax.sharding import PyTree, weight_shardings
+
+_KEPT_STEPS = 3
+
+
+def latest_step(folder: Path) -> int | None:
+    """Reads only, unlike opening `Checkpoints` for writing."""
+    steps = ocp.step.standard_name_format().find_all(folder) if folder.is_dir() else []
+    return max((metadata.step for metadata in steps), default=None)
+
+
+class Checkpoints:
+    """Saves run in the background; leaving the `with` block waits for them."""
+
+    def __init__(self, folder: Path, mesh: Mesh, *, read_only: bool = False) -> None:
+        self._folder, self._mesh = folder, mesh
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=None if read_only else _KEPT_STEPS,
+            create=not read_only,
+            cleanup_tmp_directories=not read_only,
+        )
+        self._manager = ocp.CheckpointManager(folder, options=options)
+
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._manager.close()
+
+    def save(self, step: int, items: Mapping[str, PyTree]) -> None:
+        parts = {name: ocp.args.StandardSave(item) for name, item in items.items()}
+        version = ocp.args.JsonSave({"format_version": FORMAT_VERSION})
+        if not self._manager.save(
+            step, args=ocp.args.Composite(format=version, **parts), force=True
+        ):
+            raise RuntimeError(f"Orbax did not save step {step} in {self._folder}.")
+
+    def restore(self, step: int, like: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        """The items named in `like`, sharded for this mesh whichever one saved them."""
+        source = self._folder / str(step)
+        parts = {name: ocp.args.StandardRestore(self._placed(x)) for name, x in like.items()}
+        try:
+            header = self._manager.restore(
+                step, args=ocp.args.Composite(format=ocp.args.JsonRestore())
+            )
+            check_format(source, header["format"].get("format_version"))
+            return dict(self._manager.restore(step, args=ocp.args.Composite(**parts)))
+        except InputError:
+            raise
+        except Exception as error:  # tensorstore's failures have no type of their own
+            raise _unreadable(source, error) from error
+
+    def save_frozen(self, frozen: PyTree) -> None:
+        if frozen:
+            with ocp.StandardCheckpointer() as checkpointer:
+                checkpointer.save(self._folder / "frozen", frozen, force=True)
+
+    def restore_frozen(self, like: PyTree) -> PyTree:
+        if not like:
+            return like
+        try:
+            with ocp.StandardCheckpointer() as checkpointer:
+                return checkpointer.restore(self._folder / "frozen", self._placed(like))
+        except Exception as error:
+            raise _unreadable(self._folder / "frozen", error) from error
+
+    def _placed(self, like: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            like,
+            weight_shardings(self._mesh, like),
+        )
+
+
+def _unreadable(source: Path, error: Exception) -> InputError:
+    cause = str(error).partition("\n")[0][:300]
+    return InputError(f"The checkpoint {source} is damaged or of another model: {cause}")

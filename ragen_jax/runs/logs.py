@@ -1,0 +1,68 @@
+"""Metrics, written to metrics.jsonl and to TensorBoard."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from ragen_jax.errors import InputError
+from ragen_jax.runs.folder import RunFolder, write_atomically
+
+
+def read_metrics(folder: RunFolder) -> list[dict[str, float]]:
+    if not folder.metrics.exists():
+        return []
+    lines = folder.metrics.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError:
+            record = None
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            records.append(record)
+        elif line.strip() and number < len(lines):  # a kill can leave the last line unfinished
+            raise InputError(
+                f"{folder.metrics}, line {number}, is not a JSON object with a step. "
+                "Mend or delete that line."
+            )
+    return records
+
+
+class MetricsLog:
+    """Steps from `first_step` on are run again after a resume, so their old records go."""
+
+    def __init__(self, folder: RunFolder, first_step: int) -> None:
+        kept = [record for record in read_metrics(folder) if record["step"] < first_step]
+        write_atomically(folder.metrics, "".join(map(_line, kept)))
+        self._file = folder.metrics.open("a", encoding="utf-8")
+        self._events = EventFileWriter(str(folder.tensorboard))
+        restart = SessionLog(status=SessionLog.START)
+        self._events.add_event(Event(wall_time=time.time(), step=first_step, session_log=restart))
+
+    def __enter__(self) -> "MetricsLog":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        self._events.close()
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._file.write(_line({"step": step, **metrics}))
+        self._file.flush()
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+        summary = Summary(value=values)
+        self._events.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+
+
+def _line(record: Mapping[str, float]) -> str:
+    # JSON has no NaN or infinity.
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in record.items()
+    }
+    return json.dumps(finite) + "\n"

@@ -1,0 +1,72 @@
+"""What a training run prints."""
+
+import math
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax
+from tqdm.auto import tqdm
+
+from ragen_jax.evaluation.evaluator import Evaluator
+from ragen_jax.evaluation.transcript import format_episode
+from ragen_jax.rollout.trajectories import Trajectories
+from ragen_jax.runs.folder import RunFolder
+from ragen_jax.text.tokenizer import Tokenizer
+from ragen_jax.training.experiment import Experiment
+
+
+def opening(experiment: Experiment) -> None:
+    mesh, decoder = experiment.mesh, experiment.rollout.decoder
+    axes = " x ".join(f"{size} {name}" for name, size in mesh.shape.items())
+    print(f"Devices: {mesh.size} x {mesh.devices.flat[0].device_kind}, as {axes}")
+    shapes = jax.eval_shape(decoder.initial_params, jax.random.key(0))
+    weights = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes))
+    print(f"Model: {experiment.config.model.path}, {weights:,} weights, {decoder.dtype} compute")
+    for evaluator in experiment.evaluators:
+        print(f"Random policy on {evaluator.tag}: {evaluator.random_success():.1%} success")
+    sys.stdout.flush()
+
+
+def sample_episode(evaluator: Evaluator, tokenizer: Tokenizer, played: Trajectories) -> None:
+    think = evaluator.rollout.arena.rules.enable_think
+    print(f"A {evaluator.tag} episode before RL:")
+    print(format_episode(played, 0, tokenizer, evaluator.codec, think), flush=True)
+
+
+def memory(step: jax.stages.Compiled) -> None:
+    if use := step.memory_analysis():
+        outputs = use.output_size_in_bytes - use.alias_size_in_bytes
+        total = use.argument_size_in_bytes + use.temp_size_in_bytes + outputs
+        print(f"The compiled step takes {total / 1e9:.2f} GB a device.", flush=True)
+
+
+def progress(bar: tqdm, step: int, metrics: Mapping[str, float]) -> None:
+    reward, success = metrics["train/reward"], metrics["train/success"]
+    bar.set_postfix(reward=f"{reward:.2f}", success=f"{success:.0%}", refresh=False)
+    bar.update()
+    if rates := _validation_success(metrics):
+        listed = ", ".join(f"{tag} {rate:.1%}" for tag, rate in rates.items())
+        bar.write(f"Step {step}: validation success {listed}")
+
+
+def closing(folder: RunFolder, records: Sequence[Mapping[str, float]]) -> None:
+    evaluated = [record for record in records if _validation_success(record)]
+    if evaluated:
+        before, step = _validation_success(evaluated[0]), evaluated[-1]["step"]
+        for tag, after in _validation_success(evaluated[-1]).items():
+            start = f"{before[tag]:.1%} before RL, " if tag in before else ""
+            print(f"{tag} success: {start}{after:.1%} after {step} steps")
+    script = Path(sys.argv[0])
+    in_clone = script.name == "train.py"
+    command = ["python", str(script.with_name("eval.py"))] if in_clone else ["ragen-jax", "eval"]
+    print(f"Next: {shlex.join([*command, f'--workdir={folder.path}'])}")
+
+
+def _validation_success(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {
+        name.split("/")[1]: value
+        for name, value in metrics.items()
+        if name.startswith("val/") and name.endswith("/success")
+    }

@@ -1,0 +1,121 @@
+"""From dialogues to the sequences that the decoder trains on, and from its output back."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ragen_jax.models import heads
+from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.rollout.context import Layout
+from ragen_jax.rollout.trajectories import Dialogue
+from ragen_jax.text.span import Span, Tokens, concatenate, cut, flatten, resize
+
+_LOGITS_PER_CHUNK = 2**26  # 256 MB of float32
+_NARROWEST = 128
+
+Result = TypeVar("Result")
+
+
+class Sequences(NamedTuple):
+    """One row an episode. Each prefix serves a run of adjacent rows."""
+
+    prefixes: Tokens
+    tokens: Tokens
+    replies: Tokens  # [row, turn]: what is predicted
+    positions: Int[Array, "row turn token"]  # the index in `tokens` that predicts each reply token
+
+
+def gather_sequences(dialogue: Dialogue, layout: Layout, rows_per_prefix: int) -> Sequences:
+    """Each run of `rows_per_prefix` rows must belong to one group."""
+    openings, prompts, replies = dialogue
+    capacity = layout.prefix + layout.own
+    turns = concatenate([prompts, replies])
+    whole = concatenate([openings, flatten(turns, capacity)], capacity)
+    shared = layout.shared_length(openings.length, prompts.length[:, 0])
+    prefixes = jax.tree.map(
+        lambda x: x.reshape(-1, rows_per_prefix, *x.shape[1:])[:, 0],
+        cut(whole, 0, shared, layout.prefix),
+    )
+    starts = (openings.length - shared)[:, None] + jnp.cumsum(turns.length, -1) - replies.length
+    positions = jnp.where(replies.mask, starts[..., None] - 1 + jnp.arange(replies.capacity), 0)
+    return Sequences(prefixes, cut(whole, shared, whole.length, layout.own), replies, positions)
+
+
+def at_fitting_width(function: Callable[[Sequences], Result], sequences: Sequences) -> Result:
+    """Calls `function` on the sequences cut to the narrowest of a few static widths that fits."""
+    full = sequences.tokens.capacity
+    widths = [*(full // n for n in (4, 2) if full // n >= _NARROWEST), full]
+
+    def at(width: int) -> Result:
+        return function(sequences._replace(tokens=resize(sequences.tokens, width)))
+
+    index = jnp.sum(sequences.tokens.length.max() > jnp.array(widths))
+    return jax.lax.switch(index, [functools.partial(at, width) for width in widths])
+
+
+def hidden_states(
+    decoder: Decoder, params: Params, sequences: Sequences
+) -> Float[Array, "row position width"]:
+    """A prefix runs once for all of its rows, and gradients flow back through it."""
+    prefix = decoder.run(params, sequences.prefixes)[1] if sequences.prefixes.capacity else None
+    return decoder.run(params, sequences.tokens, prefix)[0]
+
+
+def reply_values(head: Params, hidden: Array, sequences: Sequences) -> Array:
+    """The value before each reply token, `[row, turn, token]`."""
+    return _rows_at(heads.values(head, hidden), sequences.positions) * sequences.replies.mask
+
+
+def reply_log_probs(
+    params: Params, hidden: Array, sequences: Sequences, vocab_size: int, temperature: float
+) -> tuple[Array, Array]:
+    """Log-prob and entropy at each reply token, `[row, turn, token]`."""
+    replies = sequences.replies
+    rows, turns, reply_capacity = replies.data.shape
+    most = min(turns * reply_capacity, hidden.shape[1])
+    chunks = min(most, -(-rows * most * vocab_size // _LOGITS_PER_CHUNK))
+    capacity = -(-most // chunks) * chunks
+    # Each row's reply tokens go side by side, so that the chunks at the end are empty.
+    targets = flatten(replies, capacity)
+    hidden = _rows_at(hidden, flatten(Span(sequences.positions, replies.length), capacity).data)
+
+    def score(hidden: Array, targets: Array) -> tuple[Array, Array]:
+        log_probs = heads.next_token_log_probs(params, hidden, vocab_size, temperature)
+        return heads.log_prob_and_entropy(log_probs, targets)
+
+    scores = (
+        score(hidden, targets.data) if chunks == 1 else _chunked(score, hidden, targets, chunks)
+    )
+    starts = jnp.cumsum(replies.length, -1) - replies.length
+    slots = starts[..., None] + jnp.arange(reply_capacity)
+    log_probs, entropies = (jnp.where(replies.mask, _rows_at(x, slots), 0.0) for x in scores)
+    return log_probs, entropies
+
+
+def _chunked(
+    score: Callable[[Array, Array], tuple[Array, Array]], hidden: Array, targets: Tokens, count: int
+) -> tuple[Array, Array]:
+    """Holds the logits of one chunk at a time, in the backward pass too, and skips empty chunks."""
+
+    @jax.checkpoint
+    def score_chunk(chunk: tuple[Array, ...]) -> tuple[Array, Array]:
+        hidden, targets, mask = chunk
+        skip = jnp.zeros(mask.shape), jnp.zeros(mask.shape)
+        return jax.lax.cond(mask.any(), lambda: score(hidden, targets), lambda: skip)
+
+    rows = len(hidden)
+    chunks = tuple(
+        x.reshape(rows, count, -1, *x.shape[2:]).swapaxes(0, 1)
+        for x in (hidden, targets.data, targets.mask)
+    )
+    return jax.tree.map(
+        lambda x: x.swapaxes(0, 1).reshape(rows, -1), jax.lax.map(score_chunk, chunks)
+    )
+
+
+def _rows_at(x: Array, indices: Array) -> Array:
+    return jax.vmap(lambda row, at: jnp.take(row, at, axis=0, mode="clip"))(x, indices)

@@ -1,0 +1,101 @@
+"""The state that a run starts from: new, or restored from its folder."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+from tqdm.auto import tqdm
+
+from ragen_jax.config.defaults import BUILTIN, default_config
+from ragen_jax.config.loading import apply, flatten
+from ragen_jax.errors import InputError
+from ragen_jax.models.decoder import Params
+from ragen_jax.models.huggingface import load_params, locate_model
+from ragen_jax.runs.checkpoints import Checkpoints
+from ragen_jax.runs.folder import RunFolder
+from ragen_jax.sharding import PyTree, init_sharded
+from ragen_jax.training.experiment import Experiment
+from ragen_jax.training.state import TrainState
+from ragen_jax.training.warm_start import WarmStart, warm_start
+
+Frozen = dict[str, Params]
+
+# What a resumed run may change: none of it alters what is being optimised.
+_FREE_ON_RESUME = (
+    "train.steps",
+    "train.eval_every",
+    "train.save_every",
+    "train.micro_batch",
+    "model.remat",
+    "model.dtype",
+    "seed.val",
+    "eval.",
+    "mesh.",
+)
+
+
+def check_resumable(config: ConfigDict, folder: RunFolder) -> None:
+    stored = flatten(apply(default_config(), folder.read_settings()))
+    unused = (f"envs.{tag}." for tag in config.envs if tag not in config.train.tags)
+    free = (*_FREE_ON_RESUME, *unused)
+    changed = [
+        f"{name} was {json.dumps(stored[name])} and is now {json.dumps(value)}"
+        for name, value in flatten(config).items()
+        if value != stored[name] and not name.startswith(free)
+    ]
+    if changed:
+        more = f", and {len(changed) - 5} more" if len(changed) > 5 else ""
+        raise InputError(
+            f"{folder.path} holds a run with another config: {'; '.join(changed[:5])}{more}. "
+            "Use its settings to resume it, or choose another --workdir."
+        )
+
+
+def initial_actor(experiment: Experiment) -> Params:
+    """Pretrained weights, or the built-in model after its warm start."""
+    config, decoder, mesh = experiment.config, experiment.rollout.decoder, experiment.mesh
+    if config.model.path != BUILTIN:
+        return load_params(locate_model(config.model.path), decoder, mesh)
+    # Training steps fold their own numbers into the seed, and never reach this one.
+    weights_key, levels_key = jax.random.split(
+        jax.random.fold_in(jax.random.key(config.seed.train), 2**31)
+    )
+    params = init_sharded(mesh, decoder.initial_params, weights_key)
+    steps, rate = config.warm_start.steps, config.warm_start.learning_rate
+    if steps:
+        plan = WarmStart(decoder, experiment.demonstrations, experiment.rollout.layout, steps, rate)
+        progress = warm_start(plan, params, experiment.codec, levels_key, mesh)
+        with tqdm(progress, "warm start", steps, mininterval=1) as bar:
+            for params, loss in bar:  # noqa: B007 (the last weights are the result)
+                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+    return params
+
+
+def new_state(experiment: Experiment, actor: Params) -> tuple[TrainState, Frozen]:
+    return init_sharded(experiment.mesh, lambda actor: _from_actor(experiment, actor), actor)
+
+
+def restore_state(
+    experiment: Experiment, checkpoints: Checkpoints, step: int
+) -> tuple[TrainState, Frozen]:
+    like, frozen = jax.eval_shape(
+        lambda: _from_actor(
+            experiment, experiment.rollout.decoder.initial_params(jax.random.key(0))
+        )
+    )
+    items = checkpoints.restore(step, checkpoint_items(like))
+    optimizer = items.pop("optimizer")
+    state = TrainState(optimizer["step"], items, optimizer["moments"])
+    return state, checkpoints.restore_frozen(frozen)
+
+
+def checkpoint_items(state: TrainState) -> dict[str, PyTree]:
+    """The actor is an item of its own, so that evaluation reads nothing else."""
+    return {**state.trainable, "optimizer": {"step": state.step, "moments": state.moments}}
+
+
+def _from_actor(experiment: Experiment, actor: Params) -> tuple[TrainState, Frozen]:
+    objective = experiment.learner.objective
+    frozen = {"reference": jax.tree.map(jnp.copy, actor)} if objective.kl_coef else {}
+    return experiment.learner.optimizer.initial_state(actor, objective.critic), frozen
