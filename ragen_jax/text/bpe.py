@@ -5,7 +5,7 @@ settles most of them; the bytes of the others go through the merge loop.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from ragen_jax.text.span import Text, Tokens
 from ragen_jax.text.split import Rule, following, previous, word_starts
 
 NO_TOKEN = -1
+AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray)
 
 
 @struct.dataclass
@@ -112,7 +113,7 @@ def _whole_word_ids(tables: BpeTables, spellings: Text, data: Array, first: Arra
     return jnp.where(sum_at_first(differs.astype(jnp.int32))[first] == 0, candidate, MISSING)
 
 
-def hash_terms(weights: Array | np.ndarray, data: Array | np.ndarray) -> Array | np.ndarray:
+def hash_terms(weights: AnyArray, data: AnyArray) -> AnyArray:
     """Each byte's share of its word's hash, given the weight of its offset in the word."""
     mixed = weights * (data.astype(np.int32) + 1)
     return mixed ^ (mixed >> 13)

@@ -37,6 +37,7 @@ class Codec:
         """The ids of each row of text, at the same capacity. Special tokens stay text."""
         if self.tables is not None:
             return bpe.encode(self.tables, self.spellings, text)
+        assert self.host_tokenizer is not None
         shapes = Tokens(*(jax.ShapeDtypeStruct(part.shape, jnp.int32) for part in text))  # type: ignore[arg-type]
         on_host = functools.partial(_encode_on_host, self.host_tokenizer)
         return jax.pure_callback(on_host, shapes, text, vmap_method="sequential")

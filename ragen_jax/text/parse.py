@@ -61,7 +61,7 @@ def split_actions(answer: Text, separator: str | None, limit: int, capacity: int
     separates = occurrences(answer, separator) if separator else jnp.zeros_like(visible)
     separator_length = len((separator or "").encode())
 
-    def read_piece(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def read_piece(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         cursor, count, starts, stops = carry
         end = _first(separates & (position >= cursor))
         content = visible & (position >= cursor) & (position < end)

@@ -30,7 +30,7 @@ Tokens: TypeAlias = Span  # vocabulary ids, int32
 
 def stack_rows(rows: Sequence[Sequence[int]], dtype: type = np.int32) -> Span:
     """Host sequences of unequal length as one batched span."""
-    data = np.zeros((len(rows), max(1, *map(len, rows))), dtype)
+    data: np.ndarray = np.zeros((len(rows), max(1, *map(len, rows))), dtype)
     for index, row in enumerate(rows):
         data[index, : len(row)] = list(row)
     return Span(jnp.asarray(data), jnp.asarray([len(row) for row in rows], jnp.int32))

@@ -79,17 +79,18 @@ class Tokenizer:
         # Importing transformers takes seconds, which `--help` should not pay.
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        variables: dict[str, Any] = dict(self.named_tokens, strftime_now=_strftime_fixed)
+        variables: dict[str, Any] = dict(self.named_tokens)
         try:
-            rendered, _ = render_jinja_template(
+            result: Any = render_jinja_template(
                 [[dict(message) for message in messages]],
-                chat_template=self.settings["chat_template"],
+                chat_template=_fixed_date_macro() + self.settings["chat_template"],
                 add_generation_prompt=add_generation_prompt,
                 **variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"The tokenizer's chat template failed: {error}") from error
-        return rendered[0]
+        [rendered], _ = result
+        return rendered
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -141,9 +142,12 @@ def byte_symbols() -> list[str]:
     return [chr(256 + invisible.index(b)) if b in invisible else chr(b) for b in range(256)]
 
 
-def _strftime_fixed(pattern: str) -> str:
-    # Jinja's sandbox cannot call the bound method itself.
-    return TEMPLATE_DATE.strftime(pattern)
+def _fixed_date_macro() -> str:
+    """Shadows `strftime_now` inside a template, since transformers passes it no functions."""
+    values = {f"%{code}": TEMPLATE_DATE.strftime(f"%{code}") for code in "aAbBcdHIjmMpSxXyY"}
+    values |= {"%-d": str(TEMPLATE_DATE.day), "%-m": str(TEMPLATE_DATE.month)}
+    filters = "".join(f"|replace({field!r}, {value!r})" for field, value in values.items())
+    return "{% macro strftime_now(pattern) %}{{ pattern" + filters + " }}{% endmacro %}\n"
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:

@@ -53,8 +53,11 @@ def test_older_layouts_and_generation_end_ids_survive_saving(folder):
 
 
 def test_templates_see_a_fixed_date(folder):
-    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}")
-    assert Tokenizer.load(folder).render_chat(CHAT, False) == "26 Jul 2024"
+    (folder / "chat_template.jinja").write_text(
+        "\n{% if strftime_now is defined %}{% set day = strftime_now('%d %b %Y') %}{% endif %}"
+        "{{ 'Today: ' + day }}"
+    )
+    assert Tokenizer.load(folder).render_chat(CHAT, False) == "\nToday: 26 Jul 2024"
 
 
 @pytest.mark.parametrize(
