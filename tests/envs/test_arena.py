@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +136,21 @@ def test_an_answer_may_be_one_action():
     arena = arena_of(WholeAnswer())
     assert play(arena, answer("add"))[1].valid
     assert not play(arena, answer("add || add"))[1].valid
+
+
+def test_a_mixed_batch_gives_each_task_its_own_rows():
+    tasks = (Task("Count", CountToThree(), 1), Task("Bandit", make_env("Bandit", arms="Ä/B"), 2))
+    arena = Arena(tasks, 2, Rules(), "any")
+    assert (arena.rows, arena.group_tasks.tolist(), arena.alphabet) == (6, [0, 1, 1], "Ä")
+    episodes = reset(arena, keys(3))
+    replies = demonstrate(arena, episodes, keys(6))
+    assert strings(replies)[:2] == ["</think><answer>add || add</answer>"] * 2
+    for reply in strings(replies)[2:]:
+        assert re.fullmatch("[ÄB]; or [ÄB];</think><answer>[ÄB]</answer>", reply)
+    episodes, result = act(arena, episodes, replies, keys(6))
+    assert result.valid.all()
+    assert episodes.num_actions.tolist() == [2, 2, 1, 1, 1, 1]
+    assert episodes.done.tolist() == [False] * 2 + [True] * 4
 
 
 def test_solution_lengths_of_a_mixed_batch():
