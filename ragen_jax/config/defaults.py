@@ -17,12 +17,12 @@ def default_config() -> ConfigDict:
         "builtin": {
             "layers": 3,
             "width": 64,
-            "heads": 4,
+            "heads": 2,
             "kv_heads": 1,
             "mlp_width": 128,
             "vocab_size": 1024,
         },
-        "warm_start": {"steps": 600, "episodes": 64, "learning_rate": 5e-3},
+        "warm_start": {"steps": 600, "episodes": 32, "learning_rate": 5e-3},
         "envs": {tag: dataclasses.asdict(env) for tag, env in TAGS.items()},
         "rollout": {
             "max_turns": 5,

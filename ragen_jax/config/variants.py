@@ -14,7 +14,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "model.path": BUILTIN,
         "model.dtype": "float32",
         "model.remat": False,
-        "rollout.max_reply": 12,
+        "rollout.max_reply": 9,
         "train.groups": 16,
         "train.group_size": 8,
         "train.minibatch": 32,

@@ -5,6 +5,7 @@ Queries are `[rows, kv_heads, group, tokens, head_dim]`, already scaled; `group`
 heads of one key head.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -14,9 +15,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.cache import Cache
+from ragen_jax.models.products import contract_rows
 
 _MASKED = -1e30  # finite, so that a part with no visible key merges to nothing instead of NaN
 _CACHE_BLOCK = 128
+_CAUSAL_BLOCK = 192
 
 
 class Partial(NamedTuple):
@@ -36,16 +39,20 @@ class Partial(NamedTuple):
         return self.weighted / self.total
 
 
+def _scores(queries: Array, keys: Array, visible: Array) -> Array:
+    scores = jnp.einsum("rhgtd,rhkd->rhgtk", queries, keys, preferred_element_type=jnp.float32)
+    return jnp.where(visible, scores, _MASKED)
+
+
+@jax.custom_vjp
 def _attend(
     queries: Array,
     keys: Float[Array, "rows kv_heads keys head_dim"],
     values: Float[Array, "rows kv_heads keys head_dim"],
     visible: Bool[Array, "#rows 1 1 #tokens keys"],
 ) -> Partial:
-    keys, values = keys.astype(queries.dtype), values.astype(queries.dtype)
-    scores = jnp.einsum("rhgtd,rhkd->rhgtk", queries, keys, preferred_element_type=jnp.float32)
-    scores = jnp.where(visible, scores, _MASKED)
-    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    scores = _scores(queries, keys, visible)
+    peak = scores.max(-1, keepdims=True)
     weights = jnp.exp(scores - peak)
     weighted = jnp.einsum(
         "rhgtk,rhkd->rhgtd",
@@ -56,9 +63,49 @@ def _attend(
     return Partial(weighted, peak, weights.sum(-1, keepdims=True))
 
 
+def _attend_forward(*inputs: Array) -> tuple[Partial, tuple[Array, ...]]:
+    partial = _attend(*inputs)
+    return partial, (*inputs, partial.peak)
+
+
+def _attend_backward(saved: tuple[Array, ...], gradient: Partial) -> tuple[Array | None, ...]:
+    """Computes the scores again instead of storing them. The peak cancels, so it has no gradient."""
+    queries, keys, values, visible, peak = saved
+    weights = jnp.exp(_scores(queries, keys, visible) - peak)
+    d_weighted = gradient.weighted.astype(values.dtype)
+    d_weights = jnp.einsum(
+        "rhgtd,rhkd->rhgtk", d_weighted, values, preferred_element_type=jnp.float32
+    )
+    d_scores = (weights * (d_weights + gradient.total)).astype(queries.dtype)
+
+    def over_queries(a: Array, b: Array) -> Array:
+        return contract_rows(*(x.reshape(*x.shape[:2], -1, x.shape[-1]) for x in (a, b)))
+
+    d_queries = jnp.einsum("rhgtk,rhkd->rhgtd", d_scores, keys)
+    d_values = over_queries(weights.astype(values.dtype), d_weighted)
+    return d_queries, over_queries(d_scores, queries), d_values, None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
+
+
 def attend_causally(queries: Array, keys: Array, values: Array) -> Partial:
-    """Rows are padded on the right, so the causal mask alone hides the padding."""
-    return _attend(queries, keys, values, jnp.tri(keys.shape[2], dtype=bool))
+    """Rows are padded on the right, so the causal mask alone hides the padding.
+
+    Long rows go in a few blocks of queries, each of which skips the keys after it.
+    """
+    tokens = keys.shape[2]
+    edges = np.linspace(0, tokens, min(-(-tokens // _CAUSAL_BLOCK), 4) + 1, dtype=int).tolist()
+    parts = [
+        _attend(
+            queries[:, :, :, start:stop],
+            keys[:, :, :stop],
+            values[:, :, :stop],
+            jnp.tri(stop - start, stop, start, dtype=bool),
+        )
+        for start, stop in itertools.pairwise(edges)
+    ]
+    return jax.tree.map(lambda *blocks: jnp.concatenate(blocks, 3), *parts)
 
 
 def attend_to_prefix(queries: Array, keys: Array, values: Array, length: Array) -> Partial:
@@ -73,24 +120,27 @@ def attend_to_prefix(queries: Array, keys: Array, values: Array, length: Array) 
         x = x.reshape(prefixes, kv_heads, -1, group, tokens, x.shape[-1]).swapaxes(1, 2)
         return x.reshape(rows, kv_heads, group, tokens, -1)
 
-    return jax.tree.map(unfold, _attend(folded, keys, values, visible))
+    return jax.tree.map(
+        unfold, _attend(folded, keys.astype(queries.dtype), values.astype(queries.dtype), visible)
+    )
 
 
 def attend_to_cache(queries: Array, cache: Cache, layer: Array, filled: Array) -> Partial:
     """Reads the cache in blocks as far as `filled`, so its capacity costs no time."""
-    _, rows, kv_heads, capacity, head_dim = cache.keys.shape
+    rows, _, kv_heads, capacity, head_dim = cache.keys.shape
     block = min(_CACHE_BLOCK, -(-capacity // 4))
     own_slots = cache.length[:, None] + jnp.arange(queries.shape[3])
 
     def add_block(index: Array, so_far: Partial) -> Partial:
         start = jnp.minimum(index * block, capacity - block)  # the last block may overlap
         keys, values = (
-            jax.lax.dynamic_slice(x, (layer, 0, 0, start, 0), (1, rows, kv_heads, block, head_dim))
+            jax.lax.dynamic_slice(x, (0, layer, 0, start, 0), (rows, 1, kv_heads, block, head_dim))
             for x in (cache.keys, cache.values)
         )
         slots = start + jnp.arange(block)
         visible = (slots >= index * block) & (slots <= own_slots[:, None, None, :, None])
-        return so_far.merge(_attend(queries, keys[0], values[0], visible))
+        keys, values = (x[:, 0].astype(queries.dtype) for x in (keys, values))
+        return so_far.merge(_attend(queries, keys, values, visible))
 
     zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     nothing = Partial(jnp.zeros(queries.shape, jnp.float32), zeros + _MASKED, zeros)

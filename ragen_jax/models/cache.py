@@ -12,18 +12,21 @@ from ragen_jax.sharding import constrain
 
 
 class Cache(NamedTuple):
-    """Each row is filled up to its own `length`; what lies beyond is never attended to."""
+    """Each row is filled up to its own `length`; what lies beyond is never attended to.
 
-    keys: Float[Array, "layers rows kv_heads capacity head_dim"]
-    values: Float[Array, "layers rows kv_heads capacity head_dim"]
+    Rows come first: with any other axis there, XLA transposes the whole cache for every write.
+    """
+
+    keys: Float[Array, "rows layers kv_heads capacity head_dim"]
+    values: Float[Array, "rows layers kv_heads capacity head_dim"]
     length: Int[Array, " rows"]
 
 
 def empty_cache(architecture: Architecture, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
     if jax.default_backend() == "cpu":
         dtype = jnp.float32  # a write into a bfloat16 buffer converts all of it there
-    shape = (architecture.layers, rows, architecture.kv_heads, capacity, architecture.head_dim)
-    zeros = constrain(jnp.zeros(shape, dtype), None, "rows", "heads")
+    shape = (rows, architecture.layers, architecture.kv_heads, capacity, architecture.head_dim)
+    zeros = constrain(jnp.zeros(shape, dtype), "rows", None, "heads")
     return Cache(zeros, zeros, jnp.zeros(rows, jnp.int32))
 
 
@@ -39,7 +42,7 @@ def write(cache: Cache, layer: Array, keys: Array, values: Array) -> Cache:
         return jax.lax.dynamic_update_slice(buffer, new, (layer, 0, start, 0))
 
     # Under vmap the write stays on the row's own device; indexing by row would gather the cache.
-    write_rows = jax.vmap(write_row, in_axes=(1, 0, 0), out_axes=1)
+    write_rows = jax.vmap(write_row)
     return cache._replace(
         keys=write_rows(cache.keys, keys, cache.length),
         values=write_rows(cache.values, values, cache.length),

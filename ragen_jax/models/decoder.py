@@ -12,11 +12,16 @@ from jaxtyping import Array, Float
 from ragen_jax.models import attention
 from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.cache import Cache, write
+from ragen_jax.models.products import project
 from ragen_jax.sharding import constrain
 from ragen_jax.text.span import Tokens
 
 Params: TypeAlias = dict[str, Any]
 KeysAndValues: TypeAlias = tuple[Array, Array]
+
+
+def _dense_product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+    return project(x, kernel).astype(x.dtype)
 
 
 class Layer(nn.Module):
@@ -33,7 +38,9 @@ class Layer(nn.Module):
         (x, cache), (index, prefix), (cos, sin, prefix_length, filled) = carry, per_layer, common
         shape = self.architecture
         rows, tokens, _ = x.shape
-        dense = functools.partial(nn.Dense, use_bias=False, dtype=self.dtype)
+        dense = functools.partial(
+            nn.Dense, use_bias=False, dtype=self.dtype, dot_general=_dense_product
+        )
         norm = functools.partial(nn.RMSNorm, epsilon=shape.norm_eps, dtype=self.dtype)
 
         h = norm(name="attention_norm")(x)
@@ -105,11 +112,13 @@ class Decoder(nn.Module):
         # The cache is carried, not scanned over, so that it is updated in place.
         (x, cache), new = layers(
             (constrain(embedding[tokens.data].astype(self.dtype), "rows"), cache),
-            (jnp.arange(shape.layers), prefix and (prefix.keys, prefix.values)),
+            (jnp.arange(shape.layers), prefix and tuple(x.swapaxes(0, 1) for x in prefix[:2])),
             (jnp.cos(angles), jnp.sin(angles), prefix and prefix.length, cache and length.max()),
         )
         hidden = nn.RMSNorm(epsilon=shape.norm_eps, dtype=self.dtype, name="final_norm")(x)
-        return hidden, Cache(*new, length) if cache is None else cache._replace(length=length)
+        if cache is None:
+            return hidden, Cache(new[0].swapaxes(0, 1), new[1].swapaxes(0, 1), length)
+        return hidden, cache._replace(length=length)
 
     @nn.nowrap
     def run(

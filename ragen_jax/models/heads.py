@@ -6,13 +6,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from ragen_jax.models.decoder import Params
+from ragen_jax.models.products import project
 
 IMPOSSIBLE = -1e30  # a logit; finite, so that entropy and its gradient stay finite
 
 
 def language_logits(params: Params, hidden: Float[Array, "*batch width"]) -> Array:
     table = params.get("unembedding", params["embedding"]).astype(hidden.dtype)
-    return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
+    return project(hidden, table.T)
 
 
 def next_token_log_probs(

@@ -68,7 +68,7 @@ def open_context(
     shape, dtype = decoder.architecture, decoder.dtype
     prefix = empty_cache(shape, len(openings.length), layout.prefix + layout.chunk, dtype)
     _, prefix = decoder.run(params, openings, cache=prefix)
-    keys, values = constrain([x[:, opening_of_group] for x in prefix[:2]], None, "rows", "heads")
+    keys, values = constrain([x[opening_of_group] for x in prefix[:2]], "rows", None, "heads")
     opening_length = take(openings, opening_of_group).length
 
     shared = layout.shared_length(opening_length, first_prompts.length) - opening_length

@@ -1,5 +1,6 @@
 """Free-text sampling of one reply for every row."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,11 +36,20 @@ def choose(log_probs: Float[Array, " vocab"], key: Key[Array, ""], sampling: Sam
     if sampling.temperature == 0:
         return jnp.argmax(log_probs)
     if not sampling.top_k and sampling.top_p == 1:
-        return jax.random.categorical(key, log_probs)
+        return _draw(log_probs, key)
     best, ids = jax.lax.top_k(log_probs, min(sampling.top_k or len(log_probs), len(log_probs)))
     probs = jax.nn.softmax(best)
     mass_before = jnp.cumsum(probs) - probs
     return ids[jax.random.categorical(key, jnp.where(mass_before < sampling.top_p, best, -jnp.inf))]
+
+
+def _draw(log_probs: Float[Array, " vocab"], key: Key[Array, ""]) -> Array:
+    """Draws a block of ids and then an id in it: exact, for 2 sqrt(vocab) random numbers."""
+    side = math.isqrt(len(log_probs) - 1) + 1
+    padded = jnp.pad(log_probs, (0, side**2 - len(log_probs)), constant_values=-jnp.inf)
+    blocks, noise = padded.reshape(side, side), jax.random.gumbel(key, (2, side))
+    block = jnp.argmax(jnp.log(jnp.exp(blocks).sum(-1)) + noise[0])
+    return block * side + jnp.argmax(blocks[block] + noise[1])
 
 
 def generate(

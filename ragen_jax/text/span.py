@@ -1,12 +1,16 @@
 """Variable-length sequences in fixed-capacity arrays, so text can live in a compiled program."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
+
+_FEW_PARTS = 64  # up to here, comparing every position with every part compiles and runs faster
 
 
 class Span(NamedTuple):
@@ -37,7 +41,8 @@ def stack_rows(rows: Sequence[Sequence[int]], dtype: type = np.int32) -> Span:
 
 
 def from_list(values: Sequence[int], dtype: type = np.int32) -> Span:
-    return take(stack_rows([values], dtype), 0)
+    data = np.array(list(values) or [0], dtype)
+    return Span(jnp.asarray(data), jnp.asarray(np.int32(len(values))))
 
 
 def to_list(span: Span) -> list[int]:
@@ -71,30 +76,39 @@ def when(condition: ArrayLike, span: Span) -> Span:
 
 def concatenate(parts: Sequence[Span], capacity: int | None = None) -> Span:
     """The parts one after another. Batch axes broadcast; by default everything fits."""
-    batch = jnp.broadcast_shapes(*(jnp.shape(part.length) for part in parts))
+    return _concatenate(tuple(parts), capacity)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _concatenate(parts: Sequence[Span], capacity: int | None) -> Span:
+    batch = jnp.broadcast_shapes(*(part.length.shape for part in parts))
     data = jnp.concatenate([jnp.broadcast_to(p.data, (*batch, p.capacity)) for p in parts], -1)
-    lengths = jnp.stack([jnp.broadcast_to(p.length, batch) for p in parts], -1)
-    return _close_gaps(data, lengths, np.array([p.capacity for p in parts]), capacity)
+    capacity = data.shape[-1] if capacity is None else capacity
+    # An output position reads further right by the padding of every part that ended before it.
+    source = positions = jnp.arange(capacity)
+    end = jnp.zeros((*batch, 1), jnp.int32)
+    for part in parts:
+        end += part.length[..., None]
+        source += (positions >= end) * (part.capacity - part.length[..., None])
+    return _gather(data, source, jnp.minimum(end[..., 0], capacity))
 
 
+@functools.partial(jax.jit, static_argnames="capacity")
 def flatten(parts: Span, capacity: int | None = None) -> Span:
     """Concatenates along the last batch axis: `[..., n, capacity]` becomes one span."""
     data = parts.data.reshape(*parts.data.shape[:-2], -1)
-    return _close_gaps(
-        data, parts.length, np.full(parts.length.shape[-1], parts.capacity), capacity
-    )
-
-
-def _close_gaps(data: Array, lengths: Array, widths: np.ndarray, capacity: int | None) -> Span:
     capacity = data.shape[-1] if capacity is None else capacity
-    ends = jnp.cumsum(lengths, -1)
-    # An output position reads further right by the padding of every part that ended before it.
-    gaps = jnp.zeros((*lengths.shape[:-1], capacity), jnp.int32)
-    add_gaps = jnp.vectorize(
-        lambda row, at, gap: row.at[at].add(gap, mode="drop"), signature="(c),(n),(n)->(c)"
-    )
-    source = jnp.arange(capacity) + jnp.cumsum(add_gaps(gaps, ends, widths - lengths), -1)
-    return _gather(data, source, jnp.minimum(ends[..., -1], capacity))
+    ends, gaps = jnp.cumsum(parts.length, -1), parts.capacity - parts.length
+    positions = jnp.arange(capacity)
+    if ends.shape[-1] <= _FEW_PARTS:
+        skipped = jnp.sum((positions >= ends[..., None]) * gaps[..., None], -2)
+    else:
+        mark = jnp.vectorize(
+            lambda at, gap: jnp.zeros_like(positions).at[at].add(gap, mode="drop"),
+            signature="(n),(n)->(c)",
+        )
+        skipped = jnp.cumsum(mark(ends, gaps), -1)
+    return _gather(data, positions + skipped, jnp.minimum(ends[..., -1], capacity))
 
 
 def _gather(data: Array, source: Array, length: Array) -> Span:
