@@ -6,6 +6,8 @@ import pytest
 # Set before JAX starts: never probe for accelerators, and simulate devices for the mesh tests.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Tests compile much and compute little, so they ask XLA for no optimisation.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(scope="session")

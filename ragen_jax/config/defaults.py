@@ -74,6 +74,7 @@ def default_config() -> ConfigDict:
             "decay_steps": 0,
             "beta1": 0.9,
             "beta2": 0.999,
+            "epsilon": 1e-8,
             "weight_decay": 0.01,
             "max_grad_norm": 1.0,
         },

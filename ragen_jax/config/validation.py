@@ -58,6 +58,7 @@ _LIMITS: dict[str, _Limit] = {
     "optimizer": _NOT_NEGATIVE,
     "optimizer.beta1": (lambda x: 0 <= x < 1, "at least 0 and below 1"),
     "optimizer.beta2": (lambda x: 0 <= x < 1, "at least 0 and below 1"),
+    "optimizer.epsilon": _POSITIVE,
     "optimizer.max_grad_norm": _POSITIVE,
     "mesh": (lambda x: x >= 1 or x == -1, "at least 1, or -1 for all devices that are left"),
 }

@@ -26,7 +26,7 @@ from ragen_jax.text.span import Text, flatten, when
 
 ICE, HOLE, GOAL, PLAYER, PLAYER_IN_HOLE, PLAYER_ON_GOAL = range(6)
 MAP_TRIES = 200
-GUESS_RATE = 0.25  # how often a demonstrated action heads for the goal instead of anywhere
+GUESS_RATE = 0.15  # how often a demonstrated action heads for the goal instead of anywhere
 
 
 class Lake(NamedTuple):

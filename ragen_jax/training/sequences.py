@@ -15,7 +15,7 @@ from ragen_jax.rollout.trajectories import Dialogue
 from ragen_jax.text.span import Span, Tokens, concatenate, cut, flatten, resize
 
 _LOGITS_PER_CHUNK = 2**26  # 256 MB of float32
-_NARROWEST = 128
+_WORTH_COMPILING = 2**16  # activations a row; each further width is compiled on its own
 
 Result = TypeVar("Result")
 
@@ -45,10 +45,13 @@ def gather_sequences(dialogue: Dialogue, layout: Layout, rows_per_prefix: int) -
     return Sequences(prefixes, cut(whole, shared, whole.length, layout.own), replies, positions)
 
 
-def at_fitting_width(function: Callable[[Sequences], Result], sequences: Sequences) -> Result:
+def at_fitting_width(
+    decoder: Decoder, function: Callable[[Sequences], Result], sequences: Sequences
+) -> Result:
     """Calls `function` on the sequences cut to the narrowest of a few static widths that fits."""
-    full = sequences.tokens.capacity
-    widths = [*(full // n for n in (4, 2) if full // n >= _NARROWEST), full]
+    full, shape = sequences.tokens.capacity, decoder.architecture
+    narrowest = _WORTH_COMPILING / (shape.layers * shape.width)
+    widths = [*(full // n for n in (4, 2) if full // n >= narrowest), full]
 
     def at(width: int) -> Result:
         return function(sequences._replace(tokens=resize(sequences.tokens, width)))

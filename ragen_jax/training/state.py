@@ -29,6 +29,7 @@ class Optimizer:
     decay_steps: int  # the rates fall to a tenth along a cosine over this many steps; 0 is off
     beta1: float
     beta2: float
+    epsilon: float
     weight_decay: float
     max_grad_norm: float
 
@@ -38,7 +39,7 @@ class Optimizer:
             rate = optax.cosine_decay_schedule(rate, self.decay_steps, alpha=0.1)(step)
         return optax.chain(
             optax.clip_by_global_norm(self.max_grad_norm),
-            optax.adamw(rate, self.beta1, self.beta2, weight_decay=self.weight_decay),
+            optax.adamw(rate, self.beta1, self.beta2, self.epsilon, weight_decay=self.weight_decay),
         )
 
     def apply(self, state: TrainState, gradients: dict[str, Params]) -> tuple[TrainState, Array]:

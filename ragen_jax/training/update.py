@@ -103,6 +103,7 @@ def prepare_batch(
 
     def measure(index: Array, baselines: Baselines) -> Baselines:
         measured = at_fitting_width(
+            learner.scorer.decoder,
             lambda part: objective.measure_baselines(
                 learner.objective, learner.scorer, trainable, frozen, part
             ),
@@ -134,6 +135,7 @@ def minibatch_gradients(
     def accumulate(index: Array, totals: PyTree) -> PyTree:
         sequences, targets, weights = _at(batch[:3], index)
         share = at_fitting_width(
+            learner.scorer.decoder,
             lambda part: gradient(
                 trainable, learner.objective, learner.scorer, part, targets, weights
             ),

@@ -13,7 +13,7 @@ from ragen_jax.errors import InputError
 from ragen_jax.text.format import integer, literal
 from ragen_jax.text.parse import match
 from ragen_jax.text.span import resize, stack_rows
-from tests.envs.helpers import keys, quick_jit, strings
+from tests.envs.helpers import keys, strings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ def arena_of(env, groups=1, group_size=1, split="any", **rules):
 
 
 reset, observe, act, demonstrate = (
-    quick_jit(method, static_argnums=0)
+    jax.jit(method, static_argnums=0)
     for method in (Arena.reset, Arena.observe, Arena.act, Arena.demonstrate)
 )
 
@@ -157,7 +157,7 @@ def test_solution_lengths_of_a_mixed_batch():
     arena = Arena((Task("A", CountToThree(), 1), Task("B", Solvable(), 9)), 2, Rules(), "any")
     episodes = reset(arena, keys(10))
     episodes = episodes._replace(state=(episodes.state[0], jnp.arange(18) % 4))
-    lengths = quick_jit(arena.solution_lengths)(episodes)
+    lengths = jax.jit(arena.solution_lengths)(episodes)
     assert lengths.tolist() == [-1, -1] + [3 - count % 4 for count in range(18)]
 
 

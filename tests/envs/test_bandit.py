@@ -5,7 +5,7 @@ import pytest
 from ragen_jax.envs.bandit import Arms
 from ragen_jax.envs.registry import TAGS
 from ragen_jax.text.format import lookup, to_string
-from tests.envs.helpers import keys, quick_jit, strings
+from tests.envs.helpers import keys, strings
 
 DRAWS = 4000
 TRADER_AND_TEACHER = Arms(np.array([1, 0]))
@@ -17,7 +17,7 @@ def test_payouts(tag, risky, safe):
         actions = lookup(["trader", "Teacher", "Dragon"], np.arange(3))
         return jax.vmap(lambda action: TAGS[tag].step(TRADER_AND_TEACHER, action, key)[1])(actions)
 
-    outcomes = jax.device_get(quick_jit(jax.vmap(pull))(keys(DRAWS)))
+    outcomes = jax.device_get(jax.jit(jax.vmap(pull))(keys(DRAWS)))
     assert (outcomes.valid == [True, True, False]).all()
     assert outcomes.done[:, :2].all()
     assert outcomes.success[:, risky].all() and not outcomes.success[:, safe].any()
@@ -28,7 +28,7 @@ def test_payouts(tag, risky, safe):
 
 def test_every_pair_is_shown_in_both_orders():
     env = TAGS["Bandit"]
-    show = quick_jit(jax.vmap(lambda key: env.render(env.reset(key))))
+    show = jax.jit(jax.vmap(lambda key: env.render(env.reset(key))))
     texts = jax.device_get(show(keys(400)))
     pairs = [pair.split("/") for pair in env.arms.split(", ")]
     assert len(pairs) >= 12
@@ -41,7 +41,7 @@ def test_unseen_names_are_unseen():
 
 
 def test_demonstration_names_both_arms_and_pulls_either():
-    demonstrate = quick_jit(TAGS["Bandit"].demonstrate, static_argnums=2)
+    demonstrate = jax.jit(TAGS["Bandit"].demonstrate, static_argnums=2)
     shown = jax.device_get(demonstrate(TRADER_AND_TEACHER, jax.random.key(0), DRAWS))
     assert to_string(shown.reasoning) == "Trader; or Teacher;"
     actions = strings(shown.actions)

@@ -8,7 +8,7 @@ import pytest
 
 from ragen_jax.envs.registry import TAGS, make_env
 from ragen_jax.errors import InputError
-from tests.envs.helpers import keys, quick_jit, strings
+from tests.envs.helpers import keys, strings
 
 FIRST_OBSERVATIONS = {
     "SimpleSokoban": r"#{6}(\n#[#_OXPS]{4}#){4}\n#{6}",
@@ -35,7 +35,7 @@ def test_environment_conforms(tag):
         states = jax.tree.map(lambda a, b: b.at[1].set(a), start, moved)
         return jax.vmap(env.render)(states), jax.vmap(env.content_hash)(states), outcomes
 
-    texts, hashes, outcomes = jax.device_get(quick_jit(jax.vmap(probe))(keys(64)))
+    texts, hashes, outcomes = jax.device_get(jax.jit(jax.vmap(probe))(keys(64)))
     after, first = (strings(jax.tree.map(lambda x, i=i: x[:, i], texts)) for i in (0, 1))
     assert all(re.fullmatch(FIRST_OBSERVATIONS[tag], text) for text in first)
     assert len(set(first)) > 8

@@ -9,7 +9,7 @@ from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
 from ragen_jax.envs.frozen_lake import Lake
 from ragen_jax.envs.registry import TAGS, make_env
 from ragen_jax.text.format import lookup, to_string
-from tests.envs.helpers import keys, quick_jit, strings
+from tests.envs.helpers import keys, strings
 
 ENV = TAGS["FrozenLake"]
 MAP = ["SFFF", "FHFH", "FFGF", "HFFF"]
@@ -24,7 +24,7 @@ def lake_at(row, column):
 @cache
 def generated(ice_probability):
     env = make_env("FrozenLake", ice_probability=ice_probability)
-    return jax.device_get(quick_jit(jax.vmap(env.reset))(keys(2000)))
+    return jax.device_get(jax.jit(jax.vmap(env.reset))(keys(2000)))
 
 
 @pytest.mark.parametrize("success_rate", [1 / 3, 0.8, 1])
@@ -32,7 +32,7 @@ def test_transitions_match_gymnasium(success_rate):
     env = make_env("FrozenLake", success_rate=success_rate)
     draws = 4000
 
-    @quick_jit
+    @jax.jit
     def sample(lake, action):
         return jax.vmap(lambda key: env.step(lake, lookup(GYMNASIUM_ACTIONS, action), key))(
             keys(draws)
@@ -75,11 +75,11 @@ def test_maps_have_as_many_holes_as_upstream():
 
 
 def test_rendering():
-    render = quick_jit(ENV.render)
+    render = jax.jit(ENV.render)
     assert to_string(render(lake_at(0, 1))) == "_P__\n_O_O\n__G_\nO___"
     assert to_string(render(lake_at(1, 1))) == "____\n_X_O\n__G_\nO___"
     assert to_string(render(lake_at(2, 2))) == "____\n_O_O\n__√_\nO___"
-    render = quick_jit(make_env("FrozenLake", observation_format="coord").render)
+    render = jax.jit(make_env("FrozenLake", observation_format="coord").render)
     pieces = "\nGoal: (2, 2)\nPlayer: (0, 1)"
     assert to_string(render(lake_at(0, 1))) == "Holes: (1, 1) (1, 3) (3, 0)" + pieces
     assert to_string(render(lake_at(0, 1)._replace(holes=HOLES & False))) == "Holes: none" + pieces
@@ -94,7 +94,7 @@ def test_rendering():
     ],
 )
 def test_demonstration_leans_towards_the_goal(player, reasoning, favoured):
-    shown = quick_jit(ENV.demonstrate, static_argnums=2)(lake_at(*player), jax.random.key(0), 2000)
+    shown = jax.jit(ENV.demonstrate, static_argnums=2)(lake_at(*player), jax.random.key(0), 8000)
     assert to_string(shown.reasoning) == reasoning
     counts = Counter(strings(shown.actions))
-    assert {action for action, count in counts.items() if count > 500} == favoured
+    assert {action for action, count in counts.items() if count > 2000} == favoured

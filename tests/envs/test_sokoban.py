@@ -12,7 +12,7 @@ from ragen_jax.envs.registry import TAGS, make_env
 from ragen_jax.envs.sokoban import Level
 from ragen_jax.text.format import to_string
 from ragen_jax.text.span import Text, stack_rows
-from tests.envs.helpers import keys, quick_jit, strings
+from tests.envs.helpers import keys, strings
 
 STEPS = {"Up": (-1, 0), "Down": (1, 0), "Left": (0, -1), "Right": (0, 1)}
 ENV = TAGS["SimpleSokoban"]
@@ -25,7 +25,7 @@ def read_level(grid):
     return Level(cells == "#", targets, boxes, player[0])
 
 
-@quick_jit
+@jax.jit
 def replay(level, actions):
     def step(level, action):
         level, outcome = ENV.step(level, action, jax.random.key(0))
@@ -45,7 +45,7 @@ def play(grid, actions):
 
 @cache
 def generated(tag, count):
-    return jax.device_get(quick_jit(jax.vmap(TAGS[tag].reset))(keys(count)))
+    return jax.device_get(jax.jit(jax.vmap(TAGS[tag].reset))(keys(count)))
 
 
 class Puzzle:
@@ -120,7 +120,7 @@ def test_a_box_cannot_push_another():
 def test_coordinates(observation_format, board):
     env = make_env("SimpleSokoban", observation_format=observation_format, num_boxes=2)
     level = read_level(TWO_BOXES)
-    assert to_string(quick_jit(env.render)(level._replace(boxes=level.boxes[::-1]))) == (
+    assert to_string(jax.jit(env.render)(level._replace(boxes=level.boxes[::-1]))) == (
         f"{board}\nTarget: (1, 4)\nTarget: (3, 2)\nBox: (1, 2)\nBox: (3, 2)\nPlayer: (1, 1)"
     )
 
@@ -128,7 +128,7 @@ def test_coordinates(observation_format, board):
 @pytest.mark.parametrize("validation", [False, True])
 def test_both_splits_are_solvable_and_as_hard_as_upstream(validation):
     levels = generated("SimpleSokoban", 8192)
-    hashes = np.asarray(quick_jit(jax.vmap(ENV.content_hash))(levels))
+    hashes = np.asarray(jax.jit(jax.vmap(ENV.content_hash))(levels))
     chosen = (hashes % VALIDATION_ONE_IN == 0) == validation
     assert chosen.mean() == pytest.approx(0.2 if validation else 0.8, abs=0.03)
 
@@ -144,7 +144,7 @@ def test_both_splits_are_solvable_and_as_hard_as_upstream(validation):
 @pytest.mark.parametrize(("tag", "count"), [("SimpleSokoban", 8192), ("LargerSokoban", 48)])
 def test_solver_finds_shortest_solutions_of_generated_levels(tag, count):
     levels = Level(*(field[:48] for field in generated(tag, count)))
-    solutions = jax.device_get(quick_jit(jax.vmap(TAGS[tag].solve))(levels))
+    solutions = jax.device_get(jax.jit(jax.vmap(TAGS[tag].solve))(levels))
     for game, length, *texts in zip(
         puzzles(levels), solutions.length, *solutions.actions, strict=True
     ):
@@ -156,7 +156,7 @@ def test_solver_finds_shortest_solutions_of_generated_levels(tag, count):
 
 def test_solver_reports_a_cornered_box():
     level = read_level("######\n#XP_O#\n#____#\n#____#\n#____#\n######")
-    assert quick_jit(ENV.solve)(level).length == -1
+    assert jax.jit(ENV.solve)(level).length == -1
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_solver_reports_a_cornered_box():
     ],
 )
 def test_demonstration_acts_on_true_directions(grid, reasoning):
-    shown = quick_jit(ENV.demonstrate, static_argnums=2)(read_level(grid), jax.random.key(0), 64)
+    shown = jax.jit(ENV.demonstrate, static_argnums=2)(read_level(grid), jax.random.key(0), 64)
     assert to_string(shown.reasoning) == reasoning
     actions = set(map(str.lower, strings(shown.actions)))
     assert actions == set(re.findall("up|down|left|right", reasoning))

@@ -17,9 +17,7 @@ TINY = Architecture(
     vocab_size=40, width=16, layers=2, heads=4, kv_heads=2, head_dim=8, mlp_width=24
 )
 DECODER = Decoder(dataclasses.replace(TINY, tied_head=False, qkv_bias=True, qk_norm=True))
-# At this size all the time goes into compiling.
-jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-run = jit(DECODER.run)
+run = jax.jit(DECODER.run)
 
 
 def random_rows(seed, lengths):
@@ -94,13 +92,15 @@ def test_gradients_with_a_shared_prefix_and_remat_equal_those_of_plain_sequences
         counted = whole.mask & (np.arange(whole.capacity) >= np.array(starts)[:, None])
         return score(params, DECODER.run(params, whole)[0], counted)
 
-    result, expected = jax.device_get([jit(jax.value_and_grad(f))(params) for f in (shared, plain)])
+    result, expected = jax.device_get(
+        [jax.jit(jax.value_and_grad(f))(params) for f in (shared, plain)]
+    )
     chex.assert_trees_all_close(result, expected, rtol=1e-3, atol=1e-4)
     assert all(np.any(gradient) for gradient in jax.tree.leaves(result[1]))
 
 
 def test_bfloat16_stays_close_to_float32(params):
-    @functools.partial(jit, static_argnums=0)
+    @functools.partial(jax.jit, static_argnums=0)
     def logits(dtype):
         decoder = DECODER.clone(dtype=dtype)
         _, prefix = decoder.run(params, stack_rows(PREFIXES))
@@ -123,7 +123,7 @@ def test_padded_vocabulary_ids_get_no_mass_and_no_gradient(params):
         return log_prob_and_entropy(log_probs, jnp.zeros(3, int))[1].sum(), jnp.exp(log_probs)
 
     table = np.asarray(params["embedding"])
-    (total, probs), gradient = jit(jax.value_and_grad(entropy, has_aux=True))(table)
+    (total, probs), gradient = jax.jit(jax.value_and_grad(entropy, has_aux=True))(table)
     expected = np.exp(hidden @ table[:known].T / 0.7)
     expected /= expected.sum(-1, keepdims=True)
     np.testing.assert_allclose(probs, np.pad(expected, [(0, 0), (0, 7)]), rtol=1e-4)

@@ -116,9 +116,7 @@ def environment_texts():
         )
         return arena.observe(episodes)
 
-    # It runs once, so optimising it would cost more than it saves.
-    quick = jax.jit(messages, compiler_options={"xla_backend_optimization_level": 0})
-    return [bytes(message).decode() for message in _rows(quick(jax.random.key(0)))]
+    return [bytes(message).decode() for message in _rows(jax.jit(messages)(jax.random.key(0)))]
 
 
 def _as_fixture(name, value):

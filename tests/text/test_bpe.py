@@ -12,7 +12,7 @@ from ragen_jax.text.span import stack_rows
 from ragen_jax.text.tokenizer import Tokenizer, byte_symbols
 
 # For a few rows, optimising the program costs more than it saves.
-encode = jax.jit(Codec.encode, compiler_options={"xla_backend_optimization_level": 0})
+encode = jax.jit(Codec.encode)
 
 
 def texts(*strings):

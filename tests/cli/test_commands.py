@@ -1,0 +1,194 @@
+"""The commands as a user runs them, on a very small Bandit run."""
+
+import json
+import logging
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import orbax.checkpoint as ocp
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from ragen_jax.cli.main import main
+from ragen_jax.training import console
+
+ROOT = Path(__file__).parents[2]
+SMALL = {
+    "builtin.layers": 1,
+    "builtin.width": 16,
+    "warm_start.steps": 60,
+    "warm_start.episodes": 8,
+    "warm_start.learning_rate": 0.03,
+    "train.groups": 4,
+    "train.minibatch": 16,
+    "train.steps": 4,
+    "train.save_every": 3,
+    "eval.tags": "Bandit",
+    "eval.groups": 8,
+    "algorithm.kl_coef": 0.1,
+    "mesh.data": 1,
+}
+
+
+def train(workdir, changes=(), config="bandit"):
+    flags = [f"--config.{name}={value}" for name, value in (SMALL | dict(changes)).items()]
+    return main(["train", f"--config={config}", f"--workdir={workdir}", *flags])
+
+
+def records(workdir):
+    lines = (workdir / "metrics.jsonl").read_text().splitlines()
+    return [{k: v for k, v in json.loads(line).items() if k != "time/step"} for line in lines]
+
+
+def checkpoint(workdir, step):
+    parts = ("actor", "critic", "optimizer")
+    return [ocp.PyTreeCheckpointer().restore(workdir / f"checkpoints/{step}/{x}") for x in parts]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A run folder, what the run printed, and the names of the programs that it compiled."""
+    workdir, compiled, printed = tmp_path_factory.mktemp("run") / "my run", [], []
+    handler = logging.Handler()
+    handler.emit = lambda record: compiled.extend(
+        re.findall(r"Finished XLA compilation of jit\((\w+)\)", record.getMessage())
+    )
+    with pytest.MonkeyPatch.context() as patch, jax.log_compiles():
+        patch.setattr(logging.getLogger("jax"), "handlers", [handler])
+        patch.setattr(sys.stdout, "write", printed.append)
+        assert train(workdir) == 0
+    return workdir, "".join(printed), compiled
+
+
+@pytest.fixture
+def workdir(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "copy")
+
+
+def test_the_step_and_the_evaluation_compile_once(finished):
+    assert finished[2].count("train_step") == finished[2].count("_play") == 1
+
+
+def test_a_run_tells_its_story(finished):
+    story = "Devices: 1 x cpu.*Random policy on Bandit.*agent | <think>.*before RL.*after 4 steps"
+    assert re.search(story.replace("|", r"\|"), finished[1], re.DOTALL)
+    assert f"eval '--workdir={finished[0]}'" in finished[1].replace("eval.py", "eval")
+
+
+def test_metrics_reach_both_logs(workdir):
+    steps = records(workdir)
+    assert [step["step"] for step in steps] == [0, 1, 2, 3, 4]
+    assert [step["step"] for step in steps if "val/Bandit/success" in step] == [0, 4]
+    assert all(step["train/grad_norm"] > 0 for step in steps[1:])
+    events = EventAccumulator(str(workdir / "tensorboard")).Reload()
+    for name in ("train/reward", "train/loss"):
+        logged = [event.value for event in events.Scalars(name)]
+        assert logged == pytest.approx([step[name] for step in steps[1:]])
+
+
+def test_a_stopped_and_resumed_run_equals_an_unbroken_one(finished, tmp_path, monkeypatch):
+    def interrupt(bar, step, metrics):
+        if step == 1:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(console, "progress", interrupt)
+    assert train(tmp_path) == 130
+    assert records(tmp_path)[-1]["step"] == 2
+    with (tmp_path / "metrics.jsonl").open("a") as log:  # as a kill after the save leaves it
+        log.write('{"step": 3, "train/loss": 1}\n{"step": 4, "tra')
+    assert train(tmp_path) == 0
+    assert records(tmp_path) == records(finished[0])
+    chex.assert_trees_all_equal(checkpoint(tmp_path, 4), checkpoint(finished[0], 4))
+
+
+def test_a_finished_run_is_left_alone(workdir):
+    before = contents(workdir)
+    assert train(workdir) == 0
+    assert contents(workdir) == before
+
+
+def test_eval_repeats_the_runs_last_validation(workdir, capsys):
+    assert main(["eval", f"--workdir={workdir}", "--config.mesh.fsdp=2"]) == 0
+    printed = dict(re.findall(r"(Bandit/\S+): (\S+)", capsys.readouterr().out))
+    assert {"Bandit/success", "Bandit/num_actions", "Bandit/pass@1"} <= set(printed)
+    for name, value in printed.items():
+        assert float(value) == pytest.approx(records(workdir)[-1][f"val/{name}"], abs=1e-4)
+
+
+def assert_refused(status, capsys, *words):
+    error = capsys.readouterr().err
+    assert status == 2 and error.count("Error: ") == 1 and "Traceback" not in error
+    assert all(word in error for word in words), error
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"train.stepz": 1}, ["train.stepz", "train.steps"]),
+        ({"train.steps": "many"}, ["train.steps", "many", "whole number"]),
+        ({"optimizer.actor_rate": "nan"}, ["optimizer.actor_rate", "nan"]),
+        ({"train.tags": "Bandid"}, ["Bandid", "Bandit"]),
+        ({"envs.Bandit.risky_probability": 2}, ["risky_probability", "from 0 to 1"]),
+        ({"model.path": "./no/such/model"}, ["no/such/model"]),
+        ({"mesh.data": 3}, ["train.minibatch", "3 devices"]),
+        ({"mesh.data": 8}, ["mesh.data=8", "4 cpu"]),
+        ({"mesh.tensor": 2}, ["mesh.tensor", "1 KV heads"]),
+        ({"train.minibatch": 5}, ["train.minibatch", "32 episodes"]),
+        ({"rollout.max_context": 12}, ["rollout.max_context=12", "first turn"]),
+    ],
+)
+def test_a_bad_setting_is_refused_before_anything_is_written(tmp_path, capsys, changes, words):
+    assert_refused(train(tmp_path / "run", changes), capsys, *words)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [("bandit:qwen2.5-05b", ["variant", "qwen2.5-0.5b"]), ("sokobn", ["sokobn", "sokoban"])],
+)
+def test_an_unknown_config_is_refused(tmp_path, capsys, config, words):
+    assert_refused(train(tmp_path, config=config), capsys, *words)
+
+
+def test_an_unsupported_model_is_refused(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    assert_refused(train(tmp_path / "run", {"model.path": tmp_path}), capsys, "gpt2", "llama")
+
+
+@pytest.mark.parametrize(
+    ("damage", "changes", "words"),
+    [
+        ({}, {"builtin.width": 32}, ["builtin.width was 16 and is now 32"]),
+        ({"config.json": '{"format_version": 99}'}, {}, ["format_version 99", "Upgrade"]),
+        ({"config.json": '{"model_type": "llama"}'}, {}, ["not from a ragen-jax run"]),
+        ({"config.json": "{"}, {}, ["config.json", "JSON"]),
+        ({"metrics.jsonl": "oops\n"}, {"train.steps": 5}, ["metrics.jsonl, line 1"]),
+        ({"checkpoints/4/actor/manifest.ocdbt": "x"}, {"train.steps": 5}, ["damaged"]),
+    ],
+)
+def test_an_incompatible_run_folder_is_left_as_it_is(workdir, capsys, damage, changes, words):
+    for name, text in damage.items():
+        (workdir / name).write_text(text)
+    before = contents(workdir)
+    assert_refused(train(workdir, changes), capsys, *words)
+    assert contents(workdir) == before
+
+
+@pytest.mark.parametrize(
+    ("script", "flag"), [("train.py", "--config=nothing"), ("eval.py", "--workdir=nothing")]
+)
+def test_launch_scripts_run_from_anywhere(tmp_path, script, flag):
+    command = [sys.executable, ROOT / "launch" / script, flag]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.startswith("Error: ") and "nothing" in result.stderr

@@ -1,0 +1,60 @@
+import jax
+import pytest
+
+from ragen_jax.config.loading import apply, load_config
+from ragen_jax.rollout.episode import roll_out
+from ragen_jax.training.experiment import build_experiment
+from ragen_jax.training.start import initial_actor
+
+SETTINGS = {
+    "builtin.layers": 2,
+    "builtin.width": 32,
+    "builtin.kv_heads": 2,
+    "builtin.mlp_width": 32,
+    "builtin.vocab_size": 512,
+    "warm_start.steps": 40,
+    "warm_start.episodes": 4,
+    "warm_start.learning_rate": 0.02,
+    "rollout.max_turns": 3,
+    "rollout.max_reply": 14,
+    "rollout.max_context": 200,
+    "train.tags": "CoordFrozenLake,Bandit",
+    "train.groups": 4,
+    "train.group_size": 4,
+    "train.temperature": 0.8,
+    "train.minibatch": 16,
+    "train.micro_batch": 8,
+    "eval.tags": "Bandit",
+    "eval.groups": 4,
+    "algorithm.entropy_coef": 0.01,
+    "filter.value": 1.0,
+    "mesh.data": 1,
+}
+
+
+@pytest.fixture(scope="session")
+def experiment():
+    """A mixed batch, so that rows differ in their prompts and in their number of turns."""
+    return build_experiment(apply(load_config("frozen_lake")[0], SETTINGS))
+
+
+@pytest.fixture(scope="session")
+def actor(experiment):
+    """Half taught: it writes both valid and invalid replies."""
+    return jax.device_get(initial_actor(experiment))
+
+
+@pytest.fixture(scope="session")
+def play(experiment, actor):
+    compiled = jax.jit(roll_out, static_argnums=0)
+
+    def play(rollout=experiment.rollout, first_group=0):
+        key = jax.random.key(0)
+        return jax.device_get(compiled(rollout, actor, experiment.codec, key, first_group))
+
+    return play
+
+
+@pytest.fixture(scope="session")
+def played(play):
+    return play()
