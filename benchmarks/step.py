@@ -40,7 +40,7 @@ from ragen_jax.text.codec import Codec
 from ragen_jax.text.span import Text
 from ragen_jax.text.tokenizer import Tokenizer
 from ragen_jax.training.experiment import build_learner
-from ragen_jax.training.step import make_step
+from ragen_jax.training.step import Diagnostics, make_step
 
 PROMPT_TOKENS = 300
 
@@ -132,7 +132,11 @@ def main() -> None:
     learner = build_learner(config, rollout, codec.vocab_size, mesh)
     actor, key = load_params(model, rollout.decoder, mesh), jax.random.key(0)
     state = init_sharded(mesh, lambda actor: learner.optimizer.initial_state(actor, None), actor)
-    step = make_step(rollout, learner, mesh, state).lower(state, {}, codec, key).compile()
+    step = (
+        make_step(rollout, learner, Diagnostics(), mesh, state)
+        .lower(state, {}, codec, key)
+        .compile()
+    )
     play = jax.jit(roll_out, static_argnums=0).lower(rollout, actor, codec, key).compile()
 
     device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
@@ -153,7 +157,8 @@ def main() -> None:
     runs = []
     for _ in range(flags.repeats):
         rollout_seconds, played = timed(play, actor, codec, key)
-        step_seconds, (state, metrics) = timed(step, state, {}, codec, key)
+        step_seconds, (state, report) = timed(step, state, {}, codec, key)
+        metrics = report["train"]
         held = np.all(played.dialogue.replies.length == flags.reply_tokens)
         if not held or metrics["truncated"] or metrics["skipped"] or metrics["kept_groups"] < 1:
             sys.exit(f"Our side did less than the whole work: {metrics}")

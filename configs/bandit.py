@@ -12,7 +12,14 @@ TASK = {
 }
 
 TUNED = {
-    "builtin": {"rollout.max_context": 64, "warm_start.steps": 300, "train.steps": 200},
+    "builtin": {
+        "rollout.max_context": 64,
+        "warm_start.steps": 300,
+        "train.steps": 100,
+        "optimizer.actor_rate": 2e-4,
+        "optimizer.decay_steps": 100,
+        "filter.value": 1.0,
+    },
     "smollm2-135m": {
         "rollout.max_context": 160,
         "train.minibatch": 64,

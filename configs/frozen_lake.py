@@ -7,7 +7,7 @@ from ragen_jax.config.variants import preset
 TASK = {"train.tags": ("CoordFrozenLake",), "eval.tags": ("CoordFrozenLake",)}
 
 TUNED = {
-    "builtin": {"rollout.max_context": 140, "train.steps": 400},
+    "builtin": {"rollout.max_context": 140, "train.steps": 200},
     "smollm2-135m": {"rollout.max_context": 1024, "train.group_size": 8, "train.steps": 20},
 }
 

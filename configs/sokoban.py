@@ -7,7 +7,7 @@ from ragen_jax.config.variants import preset
 TASK = {"train.tags": ("CoordSokoban",), "eval.tags": ("CoordSokoban",)}
 
 TUNED = {
-    "builtin": {"rollout.max_context": 144, "train.steps": 600},
+    "builtin": {"rollout.max_context": 144, "train.steps": 700, "optimizer.decay_steps": 800},
     "smollm2-135m": {"rollout.max_context": 1024, "train.group_size": 8, "train.steps": 20},
 }
 

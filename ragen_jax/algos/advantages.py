@@ -3,23 +3,12 @@
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Integer
 
+from ragen_jax.algos.rewards import centered, group_std
 
-def centered(returns: Float[Array, "group member"]) -> Float[Array, "group member"]:
-    """R - mean(R), exactly 0 in a tied group.
-
-    Sums of the same rewards in another order differ in their last bits, and a float32 mean of
-    equal numbers need not equal them. Dividing by the std would blow either up to order 1.
-    """
-    spread = jnp.ptp(returns, axis=-1, keepdims=True)
-    tied = spread <= 1e-6 * jnp.maximum(jnp.abs(returns).max(-1, keepdims=True), 1.0)
-    return jnp.where(tied, 0.0, returns - returns.mean(-1, keepdims=True))
-
-
-def group_std(returns: Float[Array, "group member"]) -> Float[Array, " group"]:
-    """The sample standard deviation; 0 for a group of one."""
-    return jnp.sqrt(jnp.square(centered(returns)).sum(-1) / max(returns.shape[-1] - 1, 1))
+WITH_CRITIC = ("gae", "bi_level_gae")
+BY_TURN = ("bi_level_gae", "gigpo")  # these always take each turn's own reward
 
 
 def grpo(returns: Float[Array, "group member"]) -> Float[Array, "group member"]:
@@ -27,12 +16,46 @@ def grpo(returns: Float[Array, "group member"]) -> Float[Array, "group member"]:
     return centered(returns) / (group_std(returns)[:, None] + 1e-6)
 
 
-def on_last_token(
-    returns: Float[Array, " episode"], mask: Bool[Array, "episode turn token"]
-) -> Float[Array, "episode turn token"]:
-    flat = mask.reshape(len(mask), -1)
-    last = flat & (jnp.cumsum(flat, -1) == flat.sum(-1, keepdims=True))
-    return (last * returns[:, None]).reshape(mask.shape)
+def dr_grpo(returns: Float[Array, "group member"]) -> Float[Array, "group member"]:
+    """A = R - mean within a group (Liu et al. 2025, arXiv 2503.20783)."""
+    return centered(returns)
+
+
+def rloo(returns: Float[Array, "group member"]) -> Float[Array, "group member"]:
+    """A = R - the mean of the group's other episodes (Ahmadian et al. 2024, arXiv 2402.14740)."""
+    members = returns.shape[-1]
+    return centered(returns) * members / (members - 1)
+
+
+BY_GROUP = {"grpo": grpo, "dr_grpo": dr_grpo, "rloo": rloo}
+
+
+def gigpo(
+    rewards: Float[Array, "group member turn"],
+    states: Integer[Array, "group member turn"],
+    played: Bool[Array, "group member turn"],
+    gamma: float,
+    omega: float,
+) -> Float[Array, "group member turn"]:
+    """A = R - mean(R) + omega (G - mean(G)) (Feng et al. 2025, arXiv 2505.10978).
+
+    G is a turn's discounted return, and its mean is over the group's turns from the same state.
+    """
+    chex.assert_equal_shape([rewards, states, played])
+    _, discounted = jax.lax.scan(
+        lambda later, reward: (reward + gamma * later,) * 2,
+        jnp.zeros(rewards.shape[1::-1]),
+        rewards.T,
+        reverse=True,
+    )
+    discounted, states, counted = (x.reshape(len(x), -1) for x in (discounted.T, states, played))
+    by_state = centered(discounted, (states[:, :, None] == states[:, None]) & counted[:, None])
+    by_episode = centered(rewards.sum(-1))[..., None]
+    return jnp.where(played, by_episode + omega * by_state.reshape(rewards.shape), 0.0)
+
+
+def last_tokens(mask: Bool[Array, "*batch token"]) -> Bool[Array, "*batch token"]:
+    return mask & (jnp.cumsum(mask, -1) == mask.sum(-1, keepdims=True))
 
 
 def gae(rewards: Array, values: Array, mask: Array, gamma: float, lam: float) -> Array:
@@ -53,6 +76,17 @@ def gae(rewards: Array, values: Array, mask: Array, gamma: float, lam: float) ->
     by_token = tuple(x.reshape(len(mask), -1).T for x in (rewards, values, mask))
     zeros = jnp.zeros(len(mask))
     return jax.lax.scan(back, (zeros, zeros), by_token, reverse=True)[1].T.reshape(mask.shape)
+
+
+def bi_level_gae(
+    rewards: Array, values: Array, mask: Array, gamma: float, lam: float, turn_gamma: float
+) -> Array:
+    """GAE over turn ends gives each turn a return, to end a GAE inside it (arXiv 2504.20073)."""
+    ends = last_tokens(mask)
+    rewards = jnp.where(ends, gae(rewards, values, ends, turn_gamma, lam) + values, rewards)
+    turns = -1, mask.shape[-1]
+    inside = gae(rewards.reshape(turns), values.reshape(turns), mask.reshape(turns), gamma, lam)
+    return inside.reshape(mask.shape)
 
 
 def whiten(x: Array, mask: Array) -> Array:

@@ -1,17 +1,82 @@
-"""Which groups of a batch are worth an update."""
+"""Which groups of a batch are worth an update (RAGEN, arXiv 2504.20073; RAGEN-2, 2604.06268)."""
 
+import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
+from ragen_jax.algos.rewards import group_std
+from ragen_jax.errors import InputError, unknown
 
-def top_k(
-    scores: Float[Array, " group"], share: float, include_zero: bool
+STRATEGIES = ("top_k", "top_k_abs", "top_p", "min_p")
+FILTER_TYPES = ("largest", "smallest")
+TOP_P_MODES = ("linear", "softmax")
+SCALINGS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}  # powers of the share of groups kept
+
+# A score is a statistic, over a group, of one number an episode.
+SCORES = {
+    "reward_std": ("reward", group_std),
+    "reward_variance": ("reward", lambda x: group_std(x) ** 2),
+    "reward": ("reward", lambda x: x.mean(-1)),
+    "reward_sum": ("reward", lambda x: x.sum(-1)),
+    "entropy": ("entropy", lambda x: x.mean(-1)),
+    "entropy_std": ("entropy", group_std),
+    "entropy_variance": ("entropy", lambda x: group_std(x) ** 2),
+    "length": ("length", lambda x: x.mean(-1)),
+}
+
+
+def select_groups(
+    scores: ArrayLike,
+    *,
+    strategy: str = "top_p",
+    value: ArrayLike = 1.0,
+    filter_type: str = "largest",
+    include_zero: bool = True,
+    top_p_prob_mode: str = "linear",
+    selection_eps: ArrayLike = 0.01,
 ) -> Bool[Array, " group"]:
-    """The max(1, int(share x groups)) highest scores; the earlier group wins a tie.
+    """Which groups to keep, given one score each. Under `jit` the text arguments are static.
 
-    With the in-group reward std as score this is StarPO-S's filter (arXiv 2504.20073). Without
-    `include_zero`, a group that scores 0 is never kept.
+    Groups are taken in order of score, the earlier one first in a tie. One that scores NaN, or 0
+    without `include_zero`, is never kept. docs/algorithms.md defines the strategies.
     """
-    eligible = jnp.ones_like(scores, bool) if include_zero else scores != 0
-    rank = jnp.argsort(jnp.argsort(jnp.where(eligible, -scores, jnp.inf), stable=True))
-    return eligible & (rank < max(1, int(share * len(scores))))
+    for kind, name, known in (
+        ("filter strategy", strategy, STRATEGIES),
+        ("filter type", filter_type, FILTER_TYPES),
+        ("top-p mode", top_p_prob_mode, TOP_P_MODES),
+    ):
+        if name not in known:
+            raise unknown(kind, name, known)
+    scores = jnp.asarray(scores, float)
+    if scores.ndim != 1 or not scores.size:
+        raise InputError(f"scores must have one entry a group, but its shape is {scores.shape}.")
+    merits = scores if filter_type == "largest" else -scores
+    eligible = ~jnp.isnan(scores) & ((scores != 0) | include_zero)
+    order = jnp.argsort(jnp.where(eligible, -merits, jnp.inf), stable=True)
+    scores, merits, eligible = scores[order], merits[order], eligible[order]
+    rank, value = jnp.arange(len(scores)), jnp.asarray(value, float)
+
+    if strategy == "top_k":
+        # The margin keeps float32 from rounding a whole product, such as 0.7 x 10, down.
+        kept = rank < jnp.maximum(1, jnp.floor(value * len(scores) * (1 + 1e-6)))
+    elif strategy == "top_k_abs":
+        kept = rank < jnp.floor(value)
+    elif strategy == "min_p":
+        largest = filter_type == "largest"
+        kept = scores >= value * scores[0] if largest else scores <= scores[0] / value
+    elif top_p_prob_mode == "softmax":
+        kept = (value >= 1) | (_sum_before(jax.nn.softmax(merits, where=eligible)) < value)
+    else:
+        kept = (value >= 1) | _linear_top_p(jnp.where(eligible, scores, 0), value, selection_eps)
+    return (kept & eligible)[jnp.argsort(order)]
+
+
+def _linear_top_p(scores: Float[Array, " group"], share: Array, margin: ArrayLike) -> Array:
+    target = share * scores.sum() - margin
+    taken = (_sum_before(scores) < target) & (jnp.cumsum(scores <= 0) == 0)
+    return taken & (jnp.sum(scores, where=taken) >= target)
+
+
+def _sum_before(x: Array) -> Array:
+    return jnp.pad(jnp.cumsum(x[:-1]), (1, 0))

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 AGGREGATIONS = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum")
+KL_ESTIMATORS = ("k1", "k2", "k3")
 
 _DUAL_CLIP = 3.0
 _MAX_LOG_RATIO = 20.0  # keeps exp finite
@@ -24,21 +25,25 @@ def clipped_surrogate(
 
 
 def clipped_value_error(values: Array, old_values: Array, targets: Array, clip: float) -> Array:
-    """Half the larger squared error: of the value, or of the value held within `clip` of the old."""
+    """Half the larger squared error: of the value, or of it held within `clip` of the old."""
     held = jnp.clip(values, old_values - clip, old_values + clip)
     return 0.5 * jnp.maximum(jnp.square(values - targets), jnp.square(held - targets))
 
 
-def kl_k3(log_probs: Array, reference_log_probs: Array) -> Array:
-    """KL(policy | reference) estimated as r - 1 - log r, with r = reference / policy."""
+def kl(log_probs: Array, reference_log_probs: Array, estimator: str) -> Array:
+    """KL(policy | reference) from one sample: -log r, (log r)^2 / 2 or r - 1 - log r.
+
+    r is reference / policy.
+    """
     log_ratio = jnp.clip(reference_log_probs - log_probs, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
-    return jnp.expm1(log_ratio) - log_ratio
+    estimates = {"k1": -log_ratio, "k2": log_ratio**2 / 2, "k3": jnp.expm1(log_ratio) - log_ratio}
+    return estimates[estimator]
 
 
 def token_weights(
     mask: Bool[Array, "episode turn token"], aggregation: str
 ) -> Float[Array, "episode turn token"]:
-    """Weights over a whole minibatch, so that any split into micro-batches sums to the same loss."""
+    """Weights over a whole minibatch, so that any split into micro-batches gives the same loss."""
     tokens = mask.sum((1, 2), keepdims=True)
     episodes = jnp.count_nonzero(tokens)
     denominator = {

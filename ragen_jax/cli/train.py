@@ -20,5 +20,5 @@ def run(flags: argparse.Namespace, overrides: Mapping[str, str]) -> int:
     from ragen_jax.training.loop import train
 
     config, name = load_config(flags.config)
-    reached = train(apply(config, overrides), RunFolder(flags.workdir or f"runs/{name}"))
-    return 0 if reached >= config.train.steps else 130
+    ending = train(apply(config, overrides), RunFolder(flags.workdir or f"runs/{name}"))
+    return 130 if ending.interrupted else 0

@@ -17,6 +17,7 @@ from ragen_jax.models.decoder import Decoder
 from ragen_jax.rollout.episode import Rollout
 from ragen_jax.rollout.planning import Survey, checked_codec, plan_layout
 from ragen_jax.rollout.sampler import Sampling
+from ragen_jax.rollout.window import window_for
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.tokenizer import Tokenizer
 
@@ -51,7 +52,8 @@ def build_rollout(
 ) -> tuple[Rollout, Codec]:
     codec = checked_codec(tokenizer, arena, found)
     context, reply = config.rollout.max_context, config.rollout.max_reply
-    layout = plan_layout(tokenizer, codec, arena, found, context, reply)
+    window = window_for(config.rollout.context_mode, config.rollout.window, arena.rules.max_turns)
+    layout = plan_layout(tokenizer, codec, arena, found, context, reply, window)
     return Rollout(decoder, arena, layout, sampling), codec
 
 

@@ -4,14 +4,17 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
+from ragen_jax.config.recipes import Config
 from ragen_jax.envs.registry import TAGS
 
 BUILTIN = "builtin"
+GRADIENT_BUCKETS = 6
 
 
 def default_config() -> ConfigDict:
     """StarPO-S with PPO on Sokoban. A default also fixes its setting's type."""
     settings = {
+        "recipe": "starpo_s",
         "seed": {"train": 10_000, "val": 123},
         "model": {"path": "Qwen/Qwen2.5-3B-Instruct", "dtype": "auto", "remat": True},
         "builtin": {
@@ -22,7 +25,7 @@ def default_config() -> ConfigDict:
             "mlp_width": 128,
             "vocab_size": 1024,
         },
-        "warm_start": {"steps": 600, "episodes": 32, "learning_rate": 5e-3},
+        "warm_start": {"actions": "naive", "steps": 400, "episodes": 4, "learning_rate": 1e-5},
         "envs": {tag: dataclasses.asdict(env) for tag, env in TAGS.items()},
         "rollout": {
             "max_turns": 5,
@@ -32,6 +35,8 @@ def default_config() -> ConfigDict:
             "format_penalty": -0.1,
             "max_reply": 400,
             "max_context": 3600,
+            "context_mode": "full",
+            "window": -1,
             "split": "content",
         },
         "train": {
@@ -41,6 +46,8 @@ def default_config() -> ConfigDict:
             "temperature": 1.0,
             "minibatch": 32,
             "micro_batch": 2,
+            "epochs": 1,
+            "online_k": 1,
             "steps": 200,
             "eval_every": 10,
             "save_every": 50,
@@ -59,25 +66,47 @@ def default_config() -> ConfigDict:
             "critic": "separate",
             "gamma": 1.0,
             "lam": 1.0,
+            "turn_gamma": 0.95,
+            "turn_weight": 1.0,
+            "turn_scores": False,
+            "normalize": "identity",
+            "normalize_over": "group",
+            "grounding_coef": 0.0,
             "clip_low": 0.2,
             "clip_high": 0.28,
             "value_clip": 0.5,
             "value_coef": 1.0,
             "entropy_coef": 0.001,
             "kl_coef": 0.0,
-            "aggregation": "token-mean",
+            "kl_estimator": "k3",
+            "kl_in": "loss",
+            "aggregation": "auto",
         },
-        "filter": {"strategy": "top_k", "value": 0.25, "include_zero": True},
+        "filter": {
+            "strategy": "top_k",
+            "value": 0.25,
+            "score": "reward_std",
+            "type": "largest",
+            "include_zero": True,
+            "top_p_mode": "linear",
+            "eps": 0.01,
+            "loss_scaling": "none",
+        },
         "optimizer": {
             "actor_rate": 1e-6,
             "critic_rate": 1e-5,
-            "decay_steps": 0,
+            "schedule": "constant",
+            "warmup_steps": 0,
+            "decay_steps": 200,
+            "final_share": 0.1,
             "beta1": 0.9,
             "beta2": 0.999,
             "epsilon": 1e-8,
             "weight_decay": 0.01,
             "max_grad_norm": 1.0,
         },
+        "diagnostics": {"collapse_every": 5, "collapse_samples": 64, "gradients_every": 0},
+        "early_stop": {"low_std_steps": 0, "failed_validations": 0, "empty_steps": 0},
         "mesh": {"data": 1, "fsdp": -1, "tensor": 1},
     }
-    return ConfigDict(settings).lock()
+    return Config(settings).lock()

@@ -66,9 +66,12 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
 
 
 def apply(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
-    """Sets each dotted name, in place. Text is read as the type that the setting has."""
+    """Sets each dotted name, in place. Text is read as the type that the setting has.
+
+    A recipe is set first, so that the other changes override it.
+    """
     current = flatten(config)
-    for name, value in changes.items():
+    for name, value in sorted(changes.items(), key=lambda change: change[0] != "recipe"):
         if name not in current:
             section, _, rest = name.partition(".")
             if section == "envs" and (tag := rest.partition(".")[0]) not in config.envs:

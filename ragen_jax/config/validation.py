@@ -6,10 +6,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ragen_jax.algos.losses import AGGREGATIONS
+from ragen_jax.algos import advantages, filters, losses, rewards
+from ragen_jax.config.combinations import check_combinations
 from ragen_jax.config.loading import flatten
 from ragen_jax.envs.registry import TAGS
 from ragen_jax.errors import InputError, unknown
+from ragen_jax.rollout.window import MODES
 
 _Limit = tuple[Callable[[Any], bool], str]
 
@@ -17,6 +19,7 @@ _COUNT: _Limit = (lambda x: 1 <= x < 2**31, "from 1 to 2^31 - 1")
 _COUNT_OR_ZERO: _Limit = (lambda x: 0 <= x < 2**31, "from 0 to 2^31 - 1")
 _POSITIVE: _Limit = (lambda x: 0 < x < math.inf, "above 0")
 _NOT_NEGATIVE: _Limit = (lambda x: 0 <= x < math.inf, "0 or more")
+_FRACTION: _Limit = (lambda x: 0 <= x <= 1, "from 0 to 1")
 _SHARE: _Limit = (lambda x: 0 < x <= 1, "above 0 and at most 1")
 
 
@@ -30,11 +33,14 @@ _LIMITS: dict[str, _Limit] = {
     "model.path": (bool, "builtin, a folder or a Hugging Face model id"),
     "model.dtype": _one_of("auto", "float32", "bfloat16"),
     "builtin": _COUNT,
+    "warm_start.actions": _one_of("naive", "solver"),
     "warm_start.steps": _COUNT_OR_ZERO,
     "warm_start.episodes": _COUNT,
     "warm_start.learning_rate": _POSITIVE,
     "rollout.max_reply": _COUNT,
     "rollout.max_context": _COUNT,
+    "rollout.context_mode": _one_of(*MODES),
+    "rollout.window": (lambda x: x >= 1 or x == -1, "at least 1, or -1 for no limit"),
     "rollout.split": _one_of("content", "seed"),
     "train": _COUNT,
     "train.tags": (lambda x: 0 < len(x) == len(set(x)), "one or more distinct tags"),
@@ -48,14 +54,30 @@ _LIMITS: dict[str, _Limit] = {
     "eval.top_p": _SHARE,
     "eval.top_k": _COUNT_OR_ZERO,
     "algorithm": _NOT_NEGATIVE,
-    "algorithm.estimator": _one_of("gae", "grpo"),
+    "algorithm.estimator": _one_of(*advantages.WITH_CRITIC, *advantages.BY_GROUP, "gigpo"),
     "algorithm.critic": _one_of("head", "separate"),
     "algorithm.gamma": _SHARE,
-    "algorithm.lam": (lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "algorithm.aggregation": _one_of(*AGGREGATIONS),
-    "filter.strategy": _one_of("top_k"),
-    "filter.value": _SHARE,
+    "algorithm.lam": _FRACTION,
+    "algorithm.turn_gamma": _SHARE,
+    "algorithm.normalize": _one_of(*rewards.NORMALIZATIONS),
+    "algorithm.normalize_over": _one_of("group", "tag", "batch"),
+    "algorithm.kl_estimator": _one_of(*losses.KL_ESTIMATORS),
+    "algorithm.kl_in": _one_of("loss", "reward"),
+    "algorithm.aggregation": _one_of("auto", *losses.AGGREGATIONS),
+    "filter.strategy": _one_of(*filters.STRATEGIES, "soft"),
+    "filter.value": _POSITIVE,
+    "filter.score": _one_of(*filters.SCORES),
+    "filter.type": _one_of(*filters.FILTER_TYPES),
+    "filter.top_p_mode": _one_of(*filters.TOP_P_MODES),
+    "filter.eps": _NOT_NEGATIVE,
+    "filter.loss_scaling": _one_of(*filters.SCALINGS),
+    "diagnostics": _COUNT_OR_ZERO,
+    "diagnostics.collapse_samples": (lambda x: x >= 2, "at least 2"),
+    "early_stop": _COUNT_OR_ZERO,
     "optimizer": _NOT_NEGATIVE,
+    "optimizer.schedule": _one_of("constant", "linear", "cosine"),
+    "optimizer.decay_steps": _COUNT,
+    "optimizer.final_share": _FRACTION,
     "optimizer.beta1": (lambda x: 0 <= x < 1, "at least 0 and below 1"),
     "optimizer.beta2": (lambda x: 0 <= x < 1, "at least 0 and below 1"),
     "optimizer.epsilon": _POSITIVE,
@@ -85,14 +107,16 @@ def validate(config: ConfigDict) -> None:
     episodes = train.groups * train.group_size
     whole = f"a divisor of the {episodes} episodes of a step (train.groups x train.group_size)"
     require(config, "train.minibatch", episodes % train.minibatch == 0, whole)
-    compares = config.algorithm.estimator == "grpo" or not config.filter.include_zero
-    if compares or config.filter.value < 1:
-        reason = "at least 2, because GRPO and the filter compare the episodes of a group"
-        require(config, "train.group_size", train.group_size >= 2, reason)
+    strategy, value = config.filter.strategy, config.filter.value
+    if strategy == "top_k_abs":
+        require(config, "filter.value", value % 1 == 0, "a whole number of groups for top_k_abs")
+    else:
+        require(config, "filter.value", value <= 1, f"at most 1 for {strategy}")
     even_heads = model.width % (2 * model.heads) == 0
     require(config, "builtin.width", even_heads, f"a multiple of 2 x {model.heads} builtin.heads")
     grouped = model.heads % model.kv_heads == 0
     require(config, "builtin.kv_heads", grouped, f"a divisor of the {model.heads} builtin.heads")
+    check_combinations(config)
 
 
 def validate_batch(config: ConfigDict, shards: int) -> None:

@@ -45,6 +45,7 @@ class Arena:
     group_size: int
     rules: Rules
     split: Split
+    shows_solutions: bool = False  # demonstrations take the solver's actions
 
     def __post_init__(self) -> None:
         if not self.tasks:
@@ -78,6 +79,15 @@ class Arena:
         written = "".join(task.env.alphabet for task in self.tasks)
         return non_ascii(written + self.rules.action_separator)
 
+    @property
+    def actions_capacity(self) -> int:
+        """The most bytes of `TurnResult.actions`."""
+        separator = len(self.rules.action_separator.encode()) + 2
+        return max(
+            self.rules.actions_per_turn(task.env) * (task.env.action_capacity + separator)
+            for task in self.tasks
+        )
+
     def reset(self, group_keys: PRNGKeyArray) -> Episodes:
         starts = [
             _in_chunks(partial(episode.start, task.env, self.split), group_keys[own], RESET_CHUNK)
@@ -99,11 +109,14 @@ class Arena:
             for env, *own in self._by_task(episodes, replies, keys)
         ]
         played, results = zip(*turns, strict=True)
-        return _merge(played), _stack(results)
+        actions = _stack_texts([result.actions for result in results])
+        results = tuple(result._replace(actions=None) for result in results)
+        return _merge(played), _stack(results)._replace(actions=actions)
 
     def demonstrate(self, episodes: Episodes, keys: PRNGKeyArray) -> Text:
         """Warm-start replies; random actions for an environment that demonstrates nothing."""
-        return self._replies(episode.demonstrated_reply, episodes, keys)
+        write = episode.solved_reply if self.shows_solutions else episode.demonstrated_reply
+        return self._replies(write, episodes, keys)
 
     def random_replies(self, episodes: Episodes, keys: PRNGKeyArray) -> Text:
         return self._replies(episode.random_reply, episodes, keys)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from ragen_jax.envs.base import Demonstration, Environment, Outcome, non_ascii
+from ragen_jax.envs.base import Demonstration, Environment, Outcome, Solution, non_ascii
 from ragen_jax.text.format import join, lookup
 from ragen_jax.text.parse import match
 from ragen_jax.text.span import Text
@@ -93,6 +93,10 @@ class Bandit(Environment[Arms]):
         """Names both arms and pulls either."""
         reasoning = join(self._name(state, 0), "; or ", self._name(state, 1), ";")
         return Demonstration(reasoning, self._name(state, jax.random.randint(key, (count,), 0, 2)))
+
+    def solve(self, state: Arms) -> Solution:
+        risky = state.shown[:1] // 2 * 2 + (not self.reverse_hint)
+        return Solution(jnp.int32(1), lookup(self.names, risky))
 
     def _name(self, state: Arms, place: int | Array) -> Text:
         return lookup(self.names, state.shown[place])

@@ -35,6 +35,14 @@ class Solution(NamedTuple):
     actions: Text  # one row an action; rows past `length` are empty
 
 
+class Grounding(NamedTuple):
+    """Counts of distinct facts about the state in one turn's reasoning."""
+
+    true: Int[Array, "*rows"]
+    false: Int[Array, "*rows"]
+    possible: Int[Array, "*rows"]  # how many there are to state
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Environment(ABC, Generic[State]):
     """A game and its settings. `State` is any pytree of fixed-shape arrays.
@@ -94,7 +102,11 @@ class Environment(ABC, Generic[State]):
         return None
 
     def solve(self, state: State) -> Solution | None:
-        """A shortest solution, for reports only. None if the environment has no solver."""
+        """A shortest solution, for reports and the supervised baseline. None without a solver."""
+        return None
+
+    def ground(self, state: State, reasoning: Text) -> Grounding | None:
+        """Checks what the reasoning says about the state. None if the environment cannot."""
         return None
 
     def content_hash(self, state: State) -> UInt32[Array, ""]:

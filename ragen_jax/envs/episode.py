@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from ragen_jax.envs.base import Demonstration, Environment
+from ragen_jax.envs.base import Demonstration, Environment, Grounding
 from ragen_jax.envs.sampling import draw_until_accepted
 from ragen_jax.errors import InputError
 from ragen_jax.text.format import decimal, integer, join, literal
 from ragen_jax.text.parse import opening_tag, parse_reply, split_actions
-from ragen_jax.text.span import Text, flatten, when
+from ragen_jax.text.span import Text, cut, flatten, when
 
 Split: TypeAlias = Literal["train", "val", "any"]
 Tree = TypeVar("Tree")
@@ -69,6 +69,8 @@ class TurnResult(NamedTuple):
     valid: Bool[Array, "*rows"]  # well formed, with at least one action and no unknown one
     effective: Bool[Array, "*rows"]  # some action had an effect
     think_length: Int[Array, "*rows"]  # in bytes
+    actions: Text  # those that were run, split by the separator
+    grounding: Grounding
 
 
 def system_prompt(env: Environment, rules: Rules) -> str:
@@ -141,10 +143,10 @@ def play_turn(
         )
         runs = is_given & outcome.valid & ~before.done
         reward = jnp.where(runs, outcome.reward, 0).astype(jnp.float32)
-        return _select(runs, after, before), (reward, outcome.valid, runs & outcome.effective)
+        return _select(runs, after, before), (reward, outcome.valid, runs, outcome.effective)
 
     slots = (actions, given, jax.random.split(key, limit))
-    played, (rewards, known, effective) = jax.lax.scan(run, episode, slots)
+    played, (rewards, known, ran, effective) = jax.lax.scan(run, episode, slots)
     valid = given.any() & (known | ~given).all()
     played = played._replace(
         state_hash=env.content_hash(played.state),
@@ -153,13 +155,36 @@ def play_turn(
         last_invalid=~valid,
     )
     penalty = jnp.where(valid, 0, jnp.float32(rules.format_penalty))
-    result = TurnResult(rewards.sum(), penalty, valid, effective.any(), parsed.think_length)
+    reasoning = cut(reply, 0, parsed.think_length)
+    grounding = env.ground(episode.state, reasoning) if rules.enable_think else None
+    result = TurnResult(
+        reward=rewards.sum(),
+        penalty=penalty,
+        valid=valid,
+        effective=(ran & effective).any(),
+        think_length=parsed.think_length,
+        actions=_as_answer(rules, when(ran, actions)),
+        grounding=grounding or Grounding(*jnp.zeros(3, jnp.int32)),
+    )
     return _select(episode.done, (episode, jax.tree.map(jnp.zeros_like, result)), (played, result))
 
 
 def demonstrated_reply(env: Environment, rules: Rules, episode: Episode, key: PRNGKeyArray) -> Text:
     shown = env.demonstrate(episode.state, key, rules.actions_per_turn(env))
     return random_reply(env, rules, episode, key) if shown is None else _as_reply(rules, shown)
+
+
+def solved_reply(env: Environment, rules: Rules, episode: Episode, key: PRNGKeyArray) -> Text:
+    """The demonstration's reasoning, with the solver's next actions."""
+    count, solution = rules.actions_per_turn(env), env.solve(episode.state)
+    if solution is None:
+        raise InputError(
+            f"warm_start.actions is 'solver', but {type(env).__name__} has no solver for these "
+            "settings. Use 'naive'."
+        )
+    shown = env.demonstrate(episode.state, key, count)
+    actions = jax.tree.map(lambda x: x[:count], solution.actions)
+    return _as_reply(rules, Demonstration(shown.reasoning if shown else literal(""), actions))
 
 
 def random_reply(env: Environment, rules: Rules, episode: Episode, key: PRNGKeyArray) -> Text:
@@ -170,13 +195,16 @@ def random_reply(env: Environment, rules: Rules, episode: Episode, key: PRNGKeyA
 
 def _as_reply(rules: Rules, shown: Demonstration) -> Text:
     """The reply as it follows the forced opening tag."""
-    separator = literal(f" {rules.action_separator} ")
-    count = len(shown.actions.length)
-    separated = join(when(jnp.arange(count) > 0, separator), shown.actions)
-    answer = flatten(separated, count * separated.capacity - separator.capacity)
+    answer = _as_answer(rules, shown.actions)
     if rules.enable_think:
         return join(shown.reasoning, "</think><answer>", answer, "</answer>")
     return join(answer, "</answer>")
+
+
+def _as_answer(rules: Rules, actions: Text) -> Text:
+    separator, given = literal(f" {rules.action_separator} "), actions.length > 0
+    separated = join(when(given & (jnp.cumsum(given) > 1), separator), actions)
+    return flatten(separated, len(given) * separated.capacity - separator.capacity)
 
 
 def _select(condition: Bool[Array, ""], chosen: Tree, otherwise: Tree) -> Tree:

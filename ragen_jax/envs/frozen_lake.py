@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from ragen_jax.envs.base import Demonstration, Outcome
+from ragen_jax.envs.base import Demonstration, Outcome, Solution
 from ragen_jax.envs.grid import (
     DIRECTIONS,
     MAX_SIDE,
@@ -26,6 +26,7 @@ from ragen_jax.text.span import Text, flatten, when
 
 ICE, HOLE, GOAL, PLAYER, PLAYER_IN_HOLE, PLAYER_ON_GOAL = range(6)
 MAP_TRIES = 200
+FAR = MAX_SIDE**2
 GUESS_RATE = 0.15  # how often a demonstrated action heads for the goal instead of anywhere
 
 
@@ -50,6 +51,7 @@ class FrozenLake(GridEnvironment[Lake]):
         "player in hole",
         "player on goal",
     )
+    seen_from: ClassVar[dict[str, str]] = {"Goal": "Player", "Player": "Goal"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,7 +77,7 @@ class FrozenLake(GridEnvironment[Lake]):
         ends = position_of(jnp.stack([start, pick(np.arange(area) != start, noise[1])]), self.size)
         holes = (noise[2:].reshape(shape) >= self.ice_probability) & ~marked(shape, ends)
         lake = Lake(holes, goal=ends[1], player=ends[0])
-        return lake, _reachable(lake)[lake.goal[0], lake.goal[1]]
+        return lake, _distances(lake)[lake.player[0], lake.player[1]] < FAR
 
     def step(self, state: Lake, action: Text, key: PRNGKeyArray) -> tuple[Lake, Outcome]:
         direction = match(action, DIRECTIONS)
@@ -120,14 +122,30 @@ class FrozenLake(GridEnvironment[Lake]):
         directions = jnp.where(luck < GUESS_RATE, guesses, (choice * len(DIRECTIONS)).astype(int))
         return Demonstration(reasoning, lookup(DIRECTIONS, directions))
 
+    def solve(self, state: Lake) -> Solution:
+        """A shortest path, as if no move slipped."""
+        distances = jnp.pad(_distances(state), 1, constant_values=FAR)
 
-def _reachable(lake: Lake) -> Bool[Array, "size size"]:
+        def advance(player: Array, _: None) -> tuple[Array, Array]:
+            rows, columns = (player + MOVES + 1).T
+            direction = jnp.argmin(distances[rows, columns])
+            return player + jnp.asarray(MOVES)[direction], direction
+
+        _, path = jax.lax.scan(advance, state.player, length=self.size**2)
+        length = distances[state.player[0] + 1, state.player[1] + 1]
+        length = jnp.where(length < FAR, length, -1)
+        return Solution(length, when(jnp.arange(len(path)) < length, lookup(DIRECTIONS, path)))
+
+
+def _distances(lake: Lake) -> Int[Array, "size size"]:
+    """The fewest moves from each cell to the goal, or `FAR`."""
+
     def spread(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        reached, _ = carry
-        padded = jnp.pad(reached, 1)
-        near = padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
-        grown = reached | (near & ~lake.holes)
-        return grown, (grown != reached).any()
+        known, _ = carry
+        padded = jnp.pad(known, 1, constant_values=FAR)
+        near = jnp.stack([padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]])
+        better = jnp.where(lake.holes, FAR, jnp.minimum(known, near.min(0) + 1))
+        return better, (better != known).any()
 
-    start = marked(lake.holes.shape, lake.player)
+    start = jnp.where(marked(lake.holes.shape, lake.goal), 0, FAR)
     return jax.lax.while_loop(lambda carry: carry[1], spread, (start, jnp.array(True)))[0]

@@ -11,7 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt32
 
-from ragen_jax.envs.base import Environment, State, hash_array, non_ascii
+from ragen_jax.envs.base import Environment, Grounding, State, hash_array, non_ascii
+from ragen_jax.envs.grounding import check_statements
 from ragen_jax.text.format import join, literal, lookup
 from ragen_jax.text.span import Text, flatten, when
 
@@ -30,6 +31,8 @@ class GridEnvironment(Environment[State]):
 
     # What each symbol stands for. The first two are terrain, which any number of cells may show.
     legend: ClassVar[tuple[str, ...]]
+    # For each piece: the one that a direction to it starts from, unless the reasoning names one.
+    seen_from: ClassVar[dict[str, str]]
     action_capacity: ClassVar[int] = 8
     example_actions: ClassVar[tuple[str, ...]] = ("Up", "Left")
 
@@ -90,6 +93,9 @@ class GridEnvironment(Environment[State]):
 
     def random_action(self, state: State, key: PRNGKeyArray) -> Text:
         return lookup(DIRECTIONS, jax.random.randint(key, (), 0, len(DIRECTIONS)))
+
+    def ground(self, state: State, reasoning: Text) -> Grounding:
+        return check_statements(reasoning, self.pieces(state), self.seen_from)
 
     def content_hash(self, state: State) -> UInt32[Array, ""]:
         # Not of the text: a level stays in its split whatever the symbols and the format.

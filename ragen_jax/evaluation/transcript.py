@@ -5,25 +5,20 @@ import textwrap
 import jax
 
 from ragen_jax.rollout.trajectories import Trajectories
-from ragen_jax.text.codec import Codec
+from ragen_jax.text.format import to_string
 from ragen_jax.text.parse import opening_tag
-from ragen_jax.text.span import Tokens, to_list
+from ragen_jax.text.span import take, to_list
 from ragen_jax.text.tokenizer import Tokenizer
 
 
 def format_episode(
-    trajectories: Trajectories, index: int, tokenizer: Tokenizer, codec: Codec, enable_think: bool
+    trajectories: Trajectories, index: int, tokenizer: Tokenizer, enable_think: bool
 ) -> str:
     episode = jax.tree.map(lambda x: x[index], trajectories)
-    closing, before_reply = to_list(codec.after_reply), to_list(codec.before_reply)
     lines = []
     for turn in range(episode.played.sum()):
-        prompt, reply = (
-            to_list(Tokens(part.data[turn], part.length[turn])) for part in episode.dialogue[1:]
-        )
-        # After the first turn a prompt opens with the closing markers, or with all but the first.
-        start = 0 if turn == 0 else len(closing) - (prompt[0] != closing[0])
-        message = tokenizer.decode(prompt[start : len(prompt) - len(before_reply)])
+        message = to_string(take(episode.turns.messages, turn))
+        reply = to_list(take(episode.dialogue.replies, turn))
         lines += [
             _speech("env", message),
             _speech("agent", opening_tag(enable_think) + tokenizer.decode(reply)),

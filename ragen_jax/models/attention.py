@@ -69,7 +69,7 @@ def _attend_forward(*inputs: Array) -> tuple[Partial, tuple[Array, ...]]:
 
 
 def _attend_backward(saved: tuple[Array, ...], gradient: Partial) -> tuple[Array | None, ...]:
-    """Computes the scores again instead of storing them. The peak cancels, so it has no gradient."""
+    """Computes the scores again instead of storing them. The peak cancels: it has no gradient."""
     queries, keys, values, visible, peak = saved
     weights = jnp.exp(_scores(queries, keys, visible) - peak)
     d_weighted = gradient.weighted.astype(values.dtype)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from ragen_jax.models.cache import Cache, empty_cache
 from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.rollout.window import Window
 from ragen_jax.sharding import constrain
 from ragen_jax.text.span import Tokens, concatenate, cut, take
 
@@ -21,6 +22,7 @@ class Layout:
     own: int  # room for the rest of each episode
     reply: int  # the most tokens in one reply
     chunk: int  # tokens prefilled at a time
+    window: Window | None  # with one, `own` is room for one turn's whole prompt and its reply
 
     def shared_length(self, opening_length: Array, first_prompt_length: Array) -> Array:
         # The last token is left to each episode, whose first reply token it predicts.
@@ -79,6 +81,12 @@ def open_context(
     newest = jnp.repeat(cut(first_prompts, shared, shared + 1, 1).data[:, 0], group_size)
     cache = empty_cache(shape, len(newest), layout.own + layout.chunk, dtype)
     return Context(prefix, cache, newest), jnp.repeat(shared + 1, group_size)
+
+
+def rewind(context: Context, opening_length: Int[Array, " groups"], newest: Array) -> Context:
+    """Back to the opening. Later keys cannot be kept, since they saw turns now forgotten."""
+    cache = context.cache._replace(length=jnp.zeros_like(context.cache.length))
+    return Context(context.prefix._replace(length=opening_length), cache, newest)
 
 
 def extend(decoder: Decoder, params: Params, context: Context, ids: Tokens, chunk: int) -> Context:

@@ -10,13 +10,14 @@ from jaxtyping import Array, Bool, Key
 
 from ragen_jax.envs.arena import Arena, Episodes
 from ragen_jax.models.decoder import Decoder, Params
-from ragen_jax.rollout.context import Context, Layout, extend, open_context
+from ragen_jax.rollout.context import Context, Layout, extend, open_context, rewind
 from ragen_jax.rollout.keys import batch_keys, turn_keys
 from ragen_jax.rollout.sampler import Sampling, generate
-from ragen_jax.rollout.trajectories import Dialogue, Trajectories, Turns, frame_message
+from ragen_jax.rollout.trajectories import Dialogue, Trajectories, Turns, close_reply, frame_message
+from ragen_jax.rollout.window import History
 from ragen_jax.sharding import constrain
 from ragen_jax.text.codec import Codec
-from ragen_jax.text.span import Tokens, cut, take, when
+from ragen_jax.text.span import Text, Tokens, concatenate, cut, resize, take, when
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Rollout:
 class _Play(NamedTuple):
     episodes: Episodes
     context: Context
-    prompt: Tokens  # of the coming turn
+    history: History | None  # under a window
+    message: Text  # of the coming turn
+    prompt: Tokens
     prefilled: Array  # how much of that prompt the context has already
     truncated: Bool[Array, " rows"]
 
@@ -78,16 +81,26 @@ def roll_out(
 def _start(rollout: Rollout, params: Params, codec: Codec, reset_keys: Array) -> _Play:
     arena, size = rollout.arena, rollout.arena.group_size
     episodes = arena.reset(reset_keys)
-    messages = jax.tree.map(
-        lambda x: x.reshape(-1, size, *x.shape[1:])[:, 0], arena.observe(episodes)
+    messages = arena.observe(episodes)
+    prompts = frame_message(
+        codec, jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:])[:, 0], messages)
     )
-    prompts = frame_message(codec, messages, first=True, terminated=False)
     tasks = jnp.asarray(arena.group_tasks)
     context, prefilled = open_context(
         rollout.decoder, params, rollout.layout, codec.openings, tasks, prompts, size
     )
     prompts = jax.tree.map(lambda x: jnp.repeat(x, size, axis=0), prompts)
-    return _Play(episodes, context, prompts, prefilled, jnp.zeros(arena.rows, bool))
+    history, capacity = None, prompts.capacity + codec.after_reply.capacity
+    if window := rollout.layout.window:
+        room = window.turn_capacity(
+            codec, messages.capacity, rollout.layout.reply, arena.actions_capacity
+        )
+        history = constrain(window.no_history(arena.rows, room), "rows")
+        capacity = rollout.layout.own  # a longer prompt leaves no room, and ends its episode
+    prompts = resize(prompts, capacity)
+    return _Play(
+        episodes, context, history, messages, prompts, prefilled, jnp.zeros(arena.rows, bool)
+    )
 
 
 def _play_turn(
@@ -95,7 +108,8 @@ def _play_turn(
 ) -> tuple[_Play, _Record]:
     decoder, arena, layout = rollout.decoder, rollout.arena, rollout.layout
     unseen = cut(play.prompt, play.prefilled, play.prompt.length)
-    room = layout.own - play.context.own_length - unseen.length
+    filled = play.prompt.length if layout.window else play.context.own_length + unseen.length
+    room = layout.own - filled
     live = ~play.episodes.done & (room > 0)
 
     context = extend(decoder, params, play.context, when(live, unseen), layout.chunk)
@@ -108,7 +122,6 @@ def _play_turn(
 
     out_of_room = ~play.episodes.done & (room < layout.reply) & ~reply.stopped
     episodes = episodes._replace(done=episodes.done | out_of_room)
-    prompt = frame_message(codec, arena.observe(episodes), False, codec.is_end[context.newest])
     turns = Turns(
         reply.log_probs,
         reply.entropies,
@@ -118,9 +131,29 @@ def _play_turn(
         result.effective,
         jnp.where(live, before.state_hash, 0),
         _tokens_within(codec, reply.tokens, result.think_length),
+        result.grounding,
+        when(live, play.message),
     )
-    after = _Play(episodes, context, prompt, jnp.zeros_like(caps), play.truncated | out_of_room)
+    after = play._replace(
+        episodes=episodes, context=context, truncated=play.truncated | out_of_room
+    )
+    after = _next_prompt(rollout, codec, after, reply.tokens, result.actions)
     return after, (when(live, play.prompt), reply.tokens, turns)
+
+
+def _next_prompt(
+    rollout: Rollout, codec: Codec, play: _Play, reply: Tokens, actions: Text
+) -> _Play:
+    message, window = rollout.arena.observe(play.episodes), rollout.layout.window
+    nothing = jnp.zeros_like(play.prefilled)
+    if window is None or play.history is None:
+        prompt = concatenate([close_reply(codec, reply), frame_message(codec, message)])
+        return play._replace(message=message, prompt=prompt, prefilled=nothing)
+    history = window.remember(codec, play.history, play.message, play.prompt, reply, actions)
+    prompt = resize(window.prompt(codec, history, message), play.prompt.capacity)
+    openings = take(codec.openings, rollout.arena.group_tasks)
+    context = rewind(play.context, openings.length, prompt.data[:, 0])
+    return _Play(play.episodes, context, history, message, prompt, nothing + 1, play.truncated)
 
 
 def _tokens_within(codec: Codec, tokens: Tokens, byte_count: Array) -> Array:

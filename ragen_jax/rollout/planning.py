@@ -9,6 +9,7 @@ from ragen_jax.envs.arena import Arena
 from ragen_jax.errors import InputError
 from ragen_jax.rollout.context import Layout
 from ragen_jax.rollout.scripted import Script, play_script, read_texts
+from ragen_jax.rollout.window import Window
 from ragen_jax.text.codec import Codec, build_codec, check_codec
 from ragen_jax.text.tokenizer import Tokenizer
 
@@ -22,18 +23,20 @@ class Survey(NamedTuple):
     tasks: list[int]
     messages: list[list[str]]
     replies: list[list[str]]
+    actions: list[list[str]]
 
 
 def survey(arena: Arena, episodes: int) -> Survey:
     """At least `episodes` demonstrations, and a batch each of random and of invalid play."""
     scripts = [Script.RANDOM, Script.SILENT] + [Script.DEMONSTRATION] * -(-episodes // arena.rows)
-    found = Survey([], [], [])
+    found = Survey([], [], [], [])
     for index, script in enumerate(scripts):
         # A key of its own: the shapes of a run do not depend on its seeds.
         played = play_script(arena, script, jax.random.key(0), index * arena.groups)
         found.tasks.extend(arena.group_tasks.repeat(arena.group_size).tolist())
         found.messages.extend(read_texts(played.messages))
         found.replies.extend(read_texts(played.replies))
+        found.actions.extend(read_texts(played.actions))
     return found
 
 
@@ -51,7 +54,13 @@ def checked_codec(tokenizer: Tokenizer, arena: Arena, found: Survey) -> Codec:
 
 
 def plan_layout(
-    tokenizer: Tokenizer, codec: Codec, arena: Arena, found: Survey, context: int, reply: int
+    tokenizer: Tokenizer,
+    codec: Codec,
+    arena: Arena,
+    found: Survey,
+    context: int,
+    reply: int,
+    window: Window | None,
 ) -> Layout:
     """Sizes the shared prefix and the prefill chunk for the messages found.
 
@@ -63,22 +72,29 @@ def plan_layout(
     first = max(openings[task] + turns[0] for task, turns in zip(found.tasks, sizes, strict=True))
     later = after + max(size for turns in sizes for size in turns)
     tags = ", ".join(task.tag for task in arena.tasks)
+    # Under a window the prefix is rewound to the opening, so the first prompt needs its own room.
+    shared = max(openings) if window else first - 1
+    if window:
+        first = shared + max(turns[0] for turns in sizes)
     if first + reply > context:
         raise InputError(
             f"rollout.max_context={context} is too small for the first turn of {tags}: the prompt "
             f"takes {first} tokens and rollout.max_reply is {reply}. Raise it to at least "
             f"{first + reply}, or lower rollout.max_reply."
         )
-    later_turns = arena.rules.max_turns - 1
-    if first + later_turns * later > context:
+    turns = window.turns if window else arena.rules.max_turns
+    if (prompts := first + (turns - 1) * later) > context:
         warnings.warn(
-            f"The prompts of a whole {tags} episode can take {first + later_turns * later} tokens, "
-            f"so with rollout.max_context={context} long episodes will end as truncated.",
+            f"The prompts of {turns} turns of {tags} can take {prompts} tokens, so with "
+            f"rollout.max_context={context} long episodes will end as truncated.",
             stacklevel=2,
         )
     # No message has more tokens than bytes, so no episode needs more room than this.
     reset = jax.eval_shape(arena.reset, jax.random.split(jax.random.key(0), arena.groups))
-    longest = jax.eval_shape(arena.observe, reset).capacity + before + after
-    own = min(context - first + 1, arena.rules.max_turns * (longest + reply))
+    message = jax.eval_shape(arena.observe, reset).capacity
+    most = turns * (message + before + after + reply)
+    if window and not window.as_chat:
+        earlier = window.turn_capacity(codec, message, reply, arena.actions_capacity)
+        most = (turns - 1) * earlier + message + before + reply
     chunk = -(-later // max(2, -(-later // _WIDEST_CHUNK)))
-    return Layout(prefix=first - 1, own=own, reply=reply, chunk=chunk)
+    return Layout(shared, min(context - shared, most), reply, chunk, window)

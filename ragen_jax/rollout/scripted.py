@@ -26,6 +26,7 @@ class Transcripts(NamedTuple):
 
     messages: Text
     replies: Text
+    actions: Text
     success: Bool[Array, " episode"]
 
 
@@ -36,19 +37,20 @@ def play_script(
     """The same key and groups give the same levels as in `roll_out`."""
     reset_keys, episode_keys = batch_keys(arena, key, first_group)
 
-    def play_turn(episodes: Episodes, turn: Array) -> tuple[Episodes, tuple[Text, Text]]:
+    def play_turn(episodes: Episodes, turn: Array) -> tuple[Episodes, tuple[Text, ...]]:
         policy_keys, env_keys = turn_keys(episode_keys, turn)
         random = when(script == Script.RANDOM, arena.random_replies(episodes, policy_keys))
         shown = when(script == Script.DEMONSTRATION, arena.demonstrate(episodes, policy_keys))
         reply = concatenate([random, shown], max(random.capacity, shown.capacity))
         texts = when(~episodes.done, arena.observe(episodes)), when(~episodes.done, reply)
-        return arena.act(episodes, reply, env_keys)[0], texts
+        episodes, result = arena.act(episodes, reply, env_keys)
+        return episodes, (*texts, result.actions)
 
     final, texts = jax.lax.scan(
         play_turn, arena.reset(reset_keys), jnp.arange(arena.rules.max_turns)
     )
-    messages, replies = jax.tree.map(lambda x: x.swapaxes(0, 1), texts)
-    return Transcripts(messages, replies, final.success)
+    messages, replies, actions = jax.tree.map(lambda x: x.swapaxes(0, 1), texts)
+    return Transcripts(messages, replies, actions, final.success)
 
 
 def read_texts(texts: Text) -> list[list[str]]:

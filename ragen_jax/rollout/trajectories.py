@@ -3,15 +3,18 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from ragen_jax.envs.base import Grounding
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.span import Text, Tokens, concatenate, cut, when
 
 
 class Dialogue(NamedTuple):
-    """Every id of an episode: its opening, then a prompt and a reply for each turn it played."""
+    """Every id of an episode: its opening, then a prompt and a reply for each turn it played.
+
+    Under a window each prompt follows the opening directly, and repeats the turns that it shows.
+    """
 
     openings: Tokens  # [episode]: the system prompt and the first user header
     prompts: Tokens  # [episode, turn]: all that comes between two replies
@@ -29,6 +32,8 @@ class Turns(NamedTuple):
     effective: Bool[Array, "episode turn"]
     state_hashes: UInt32[Array, "episode turn"]  # of the state that the turn started from
     think_lengths: Int[Array, "episode turn"]  # the reasoning is this many leading reply tokens
+    grounding: Grounding
+    messages: Text  # what the environment said before each reply
 
 
 class Trajectories(NamedTuple):
@@ -47,16 +52,17 @@ class Trajectories(NamedTuple):
 
     @property
     def returns(self) -> Float[Array, " episode"]:
-        """What training maximises: rewards and format penalties."""
+        """Rewards and format penalties."""
         return (self.turns.rewards + self.turns.penalties).sum(-1)
 
 
-def frame_message(codec: Codec, message: Text, first: ArrayLike, terminated: ArrayLike) -> Tokens:
-    """A user message with the chat markers that lead from the last reply to the next one.
+def frame_message(codec: Codec, message: Text) -> Tokens:
+    """A user message, with the chat markers that lead from it to the reply."""
+    return concatenate([codec.encode(message), codec.before_reply])
 
-    `terminated` says that the last reply ended with an end-of-turn token of its own.
-    """
-    rows = message.length.shape
-    skipped = jnp.broadcast_to(terminated, rows).astype(jnp.int32)
-    closing = when(~jnp.asarray(first), cut(codec.after_reply, skipped, codec.after_reply.length))
-    return concatenate([closing, codec.encode(message), codec.before_reply])
+
+def close_reply(codec: Codec, reply: Tokens) -> Tokens:
+    """The chat markers from a reply to the next message, less an end of turn that it has."""
+    last = cut(reply, jnp.maximum(reply.length - 1, 0), reply.length, 1).data[..., 0]
+    closing = cut(codec.after_reply, codec.is_end[last].astype(jnp.int32), codec.after_reply.length)
+    return when(reply.length > 0, closing)

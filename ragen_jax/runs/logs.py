@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Mapping
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -12,8 +12,10 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from ragen_jax.errors import InputError
 from ragen_jax.runs.folder import RunFolder, write_atomically
 
+Record = dict[str, Any]  # by name: numbers, and the few metrics that are words
 
-def read_metrics(folder: RunFolder) -> list[dict[str, float]]:
+
+def read_metrics(folder: RunFolder) -> list[Record]:
     if not folder.metrics.exists():
         return []
     lines = folder.metrics.read_text(encoding="utf-8-sig", errors="replace").split("\n")
@@ -51,15 +53,19 @@ class MetricsLog:
         self._file.close()
         self._events.close()
 
-    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+    def write(self, step: int, metrics: Record) -> None:
         self._file.write(_line({"step": step, **metrics}))
         self._file.flush()
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+        values = [
+            Summary.Value(tag=name, simple_value=value)
+            for name, value in metrics.items()
+            if not isinstance(value, str)
+        ]
         summary = Summary(value=values)
         self._events.add_event(Event(wall_time=time.time(), step=step, summary=summary))
 
 
-def _line(record: Mapping[str, float]) -> str:
+def _line(record: Record) -> str:
     # JSON has no NaN or infinity.
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value

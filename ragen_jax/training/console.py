@@ -1,18 +1,23 @@
 """What a training run prints."""
 
+import contextlib
 import math
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
 from tqdm.auto import tqdm
 
+from ragen_jax.diagnostics import messages
+from ragen_jax.diagnostics.cross_scoring import SAMPLES
+from ragen_jax.diagnostics.watch import Watch
 from ragen_jax.evaluation.evaluator import Evaluator
 from ragen_jax.evaluation.transcript import format_episode
 from ragen_jax.rollout.trajectories import Trajectories
 from ragen_jax.runs.folder import RunFolder
+from ragen_jax.runs.logs import Record
 from ragen_jax.text.tokenizer import Tokenizer
 from ragen_jax.training.experiment import Experiment
 
@@ -32,7 +37,7 @@ def opening(experiment: Experiment) -> None:
 def sample_episode(evaluator: Evaluator, tokenizer: Tokenizer, played: Trajectories) -> None:
     think = evaluator.rollout.arena.rules.enable_think
     print(f"A {evaluator.tag} episode before RL:")
-    print(format_episode(played, 0, tokenizer, evaluator.codec, think), flush=True)
+    print(format_episode(played, 0, tokenizer, think), flush=True)
 
 
 def memory(step: jax.stages.Compiled) -> None:
@@ -42,20 +47,50 @@ def memory(step: jax.stages.Compiled) -> None:
         print(f"The compiled step takes {total / 1e9:.2f} GB a device.", flush=True)
 
 
-def progress(bar: tqdm, step: int, metrics: Mapping[str, float]) -> None:
-    reward, success = metrics["train/reward"], metrics["train/success"]
-    bar.set_postfix(reward=f"{reward:.2f}", success=f"{success:.0%}", refresh=False)
-    bar.update()
-    if rates := _validation_success(metrics):
-        listed = ", ".join(f"{tag} {rate:.1%}" for tag, rate in rates.items())
-        bar.write(f"Step {step}: validation success {listed}")
+class Progress(contextlib.AbstractContextManager):
+    """The progress bar, and the lines written above it."""
+
+    def __init__(self, step: int, last: int) -> None:
+        self._bar = tqdm(None, "train", last, initial=step, mininterval=1)
+        self._regime, self._warned = None, dict.fromkeys(["echo_trap", "template_collapse"], False)
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def show(self, step: int, metrics: Record, watch: Watch) -> None:
+        reward, success = metrics["train/reward"], metrics["train/success"]
+        self._bar.set_postfix(reward=f"{reward:.2f}", success=f"{success:.0%}", refresh=False)
+        self._bar.update()
+        for line in self._news(metrics, watch):
+            self._bar.write(f"Step {step}: {line}")
+
+    def _news(self, metrics: Record, watch: Watch) -> Iterator[str]:
+        if rates := validation_success(metrics):
+            listed = ", ".join(f"{tag} {rate:.1%}" for tag, rate in rates.items())
+            yield f"validation success {listed}"
+        section = f"{SAMPLES[0]}/"
+        first_turn = {
+            k.removeprefix(section): x for k, x in metrics.items() if k.startswith(section)
+        }
+        if first_turn and first_turn["regime"] != self._regime:
+            self._regime = first_turn["regime"]
+            yield f"regime: {self._regime}"
+        if self._is_new(metrics, "echo_trap"):
+            yield f"Warning: {messages.echo_trap(watch)}"
+        if first_turn and self._is_new(metrics, "template_collapse"):
+            yield f"Warning: {messages.template_collapse(first_turn)}"
+
+    def _is_new(self, metrics: Record, alarm: str) -> bool:
+        warned = self._warned[alarm]
+        self._warned[alarm] = bool(metrics[f"alarm/{alarm}"])
+        return self._warned[alarm] and not warned
 
 
-def closing(folder: RunFolder, records: Sequence[Mapping[str, float]]) -> None:
-    evaluated = [record for record in records if _validation_success(record)]
+def closing(folder: RunFolder, records: Sequence[Record]) -> None:
+    evaluated = [record for record in records if validation_success(record)]
     if evaluated:
-        before, step = _validation_success(evaluated[0]), evaluated[-1]["step"]
-        for tag, after in _validation_success(evaluated[-1]).items():
+        before, step = validation_success(evaluated[0]), evaluated[-1]["step"]
+        for tag, after in validation_success(evaluated[-1]).items():
             start = f"{before[tag]:.1%} before RL, " if tag in before else ""
             print(f"{tag} success: {start}{after:.1%} after {step} steps")
     script = Path(sys.argv[0])
@@ -64,7 +99,7 @@ def closing(folder: RunFolder, records: Sequence[Mapping[str, float]]) -> None:
     print(f"Next: {shlex.join([*command, f'--workdir={folder.path}'])}")
 
 
-def _validation_success(metrics: Mapping[str, float]) -> dict[str, float]:
+def validation_success(metrics: Record) -> dict[str, float]:
     return {
         name.split("/")[1]: value
         for name, value in metrics.items()

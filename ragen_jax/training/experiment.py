@@ -2,28 +2,37 @@
 
 import dataclasses
 
+import jax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from ragen_jax.algos.advantages import WITH_CRITIC
 from ragen_jax.config import build
 from ragen_jax.config.defaults import BUILTIN
-from ragen_jax.config.validation import validate_batch
+from ragen_jax.config.validation import require, validate_batch
 from ragen_jax.envs.arena import Arena
+from ragen_jax.envs.base import Environment
 from ragen_jax.evaluation.evaluator import Evaluator, build_evaluators
 from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.huggingface import locate_model, read_architecture
 from ragen_jax.rollout.episode import Rollout
 from ragen_jax.rollout.planning import Survey, survey
 from ragen_jax.rollout.sampler import Sampling
+from ragen_jax.rollout.sequences import Scorer
+from ragen_jax.rollout.window import END_OF_TURN, PLAYED
 from ragen_jax.sharding import make_mesh, shard_count
 from ragen_jax.text.builtin import train_tokenizer
 from ragen_jax.text.codec import Codec
+from ragen_jax.text.format import literal
 from ragen_jax.text.tokenizer import Tokenizer
-from ragen_jax.training.objective import Objective, Scorer
+from ragen_jax.training.batch import Learner
+from ragen_jax.training.objective import Objective
+from ragen_jax.training.selection import Filter
 from ragen_jax.training.state import Optimizer
-from ragen_jax.training.update import Learner
+from ragen_jax.training.step import Diagnostics
 
 _SURVEYED_EPISODES = 1024
+_AGGREGATIONS = {"grpo": "seq-mean-token-mean", "dr_grpo": "seq-mean-token-sum"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Experiment:
     codec: Codec
     rollout: Rollout
     learner: Learner
+    diagnostics: Diagnostics
     demonstrations: Arena  # the training tasks, with one episode a level
     evaluators: list[Evaluator]
 
@@ -45,15 +55,18 @@ def build_experiment(
     mesh = make_mesh(**config.mesh)
     validate_batch(config, shard_count(mesh, "rows"))
     arena = build.build_arena(config, "train")
+    _check_grounding(config, arena)
     demonstrations = dataclasses.replace(
-        build.with_groups(arena, config.warm_start.episodes), group_size=1
+        build.with_groups(arena, config.warm_start.episodes),
+        group_size=1,
+        shows_solutions=config.warm_start.actions == "solver",
     )
     architecture, tokenizer = saved or _named_model(config)
     decoder = build.build_decoder(config, architecture, mesh)
 
     found = survey(demonstrations, _SURVEYED_EPISODES)
     if tokenizer is None:
-        tokenizer = _builtin_tokenizer(arena, found, architecture.vocab_size)
+        tokenizer = _builtin_tokenizer(config, arena, found)
         decoder = decoder.clone(
             architecture=dataclasses.replace(architecture, vocab_size=tokenizer.size)
         )
@@ -61,24 +74,44 @@ def build_experiment(
     rollout, codec = build.build_rollout(config, decoder, tokenizer, arena, found, sampling)
     learner = build_learner(config, rollout, tokenizer.size, mesh)
     evaluators = build_evaluators(config, decoder, tokenizer, mesh)
-    return Experiment(config, mesh, tokenizer, codec, rollout, learner, demonstrations, evaluators)
+    diagnostics = Diagnostics(**config.diagnostics)
+    if not config.rollout.enable_think:
+        diagnostics = dataclasses.replace(diagnostics, collapse_every=0)
+    return Experiment(
+        config, mesh, tokenizer, codec, rollout, learner, diagnostics, demonstrations, evaluators
+    )
 
 
 def build_learner(config: ConfigDict, rollout: Rollout, vocab_size: int, mesh: Mesh) -> Learner:
     algorithm, train = config.algorithm.to_dict(), config.train
-    if algorithm.pop("estimator") != "gae":
+    if algorithm["estimator"] not in WITH_CRITIC:
         algorithm["critic"] = None
+    if algorithm["aggregation"] == "auto":
+        algorithm["aggregation"] = _AGGREGATIONS.get(algorithm["estimator"], "token-mean")
     return Learner(
         scorer=Scorer(rollout.decoder, vocab_size, rollout.sampling.temperature),
         objective=Objective(**algorithm),
+        filter=Filter(**config.filter),
         optimizer=Optimizer(**config.optimizer),
         layout=rollout.layout,
+        group_tasks=tuple(rollout.arena.group_tasks.tolist()),
         group_size=train.group_size,
-        keep_share=config.filter.value,
-        keep_tied=config.filter.include_zero,
         minibatch=train.minibatch,
         micro_batch=min(train.micro_batch * shard_count(mesh, "rows"), train.minibatch),
+        epochs=train.epochs,
+        online_k=train.online_k,
     )
+
+
+def _check_grounding(config: ConfigDict, arena: Arena) -> None:
+    def checks_reasoning(env: Environment) -> bool:
+        return bool(jax.eval_shape(lambda: env.ground(env.reset(jax.random.key(0)), literal(""))))
+
+    if config.algorithm.grounding_coef:
+        any_does = any(checks_reasoning(task.env) for task in arena.tasks)
+        require(
+            config, "algorithm.grounding_coef", any_does, "0: none of train.tags checks reasoning"
+        )
 
 
 def _named_model(config: ConfigDict) -> tuple[Architecture, Tokenizer | None]:
@@ -88,6 +121,9 @@ def _named_model(config: ConfigDict) -> tuple[Architecture, Tokenizer | None]:
     return read_architecture(folder), Tokenizer.load(folder)
 
 
-def _builtin_tokenizer(arena: Arena, found: Survey, vocab_size: int) -> Tokenizer:
+def _builtin_tokenizer(config: ConfigDict, arena: Arena, found: Survey) -> Tokenizer:
     texts = [text for episode in found.messages + found.replies for text in episode]
-    return train_tokenizer(texts + [arena.instructions[task] for task in found.tasks], vocab_size)
+    texts += [arena.instructions[task] for task in found.tasks]
+    if config.rollout.context_mode == "single_turn":
+        texts += [PLAYED + text + END_OF_TURN for episode in found.actions for text in episode]
+    return train_tokenizer(texts, config.builtin.vocab_size)

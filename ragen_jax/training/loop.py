@@ -5,35 +5,44 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 from ml_collections import ConfigDict
-from tqdm.auto import tqdm
 
 from ragen_jax.config.loading import flatten
 from ragen_jax.config.validation import validate
+from ragen_jax.diagnostics.information import REGIMES
+from ragen_jax.diagnostics.messages import stop_reason
+from ragen_jax.diagnostics.watch import observe_validation
 from ragen_jax.evaluation.metrics import summarize
 from ragen_jax.runs.checkpoints import Checkpoints, latest_step
 from ragen_jax.runs.folder import RunFolder
-from ragen_jax.runs.logs import MetricsLog, read_metrics
+from ragen_jax.runs.logs import MetricsLog, Record, read_metrics
 from ragen_jax.sharding import replicated
 from ragen_jax.training import console, start
 from ragen_jax.training.experiment import Experiment, build_experiment
 from ragen_jax.training.state import TrainState
-from ragen_jax.training.step import make_step
+from ragen_jax.training.step import Diagnostics, Report, make_step
 
 
-def train(config: ConfigDict, folder: RunFolder) -> int:
-    """Trains up to `train.steps`, resuming what `folder` holds. Returns the step reached."""
+class Ending(NamedTuple):
+    step: int
+    early_stop: str | None = None  # the reason
+    interrupted: bool = False
+
+
+def train(config: ConfigDict, folder: RunFolder) -> Ending:
+    """Trains up to `train.steps`, resuming what `folder` holds."""
     validate(config)
     folder.check_writable()
     if folder.config.exists():
         start.check_resumable(config, folder)
-    resumed = latest_step(folder.checkpoints)
+    resumed, records = latest_step(folder.checkpoints), read_metrics(folder)
     if resumed is not None and resumed >= config.train.steps:
         print(f"{folder.path} is already at step {resumed}. Raise train.steps to go on.")
-        console.closing(folder, read_metrics(folder))
-        return resumed
+        console.closing(folder, records)
+        return Ending(resumed)
 
     experiment = build_experiment(config, None if resumed is None else folder.read_model())
     console.opening(experiment)
@@ -55,12 +64,14 @@ def train(config: ConfigDict, folder: RunFolder) -> int:
             log.write(0, _evaluate(experiment, state, show_episode=True))
             checkpoints.save_frozen(frozen)
             checkpoints.save(0, start.checkpoint_items(state))
-        reached = _run_steps(experiment, state, frozen, log, checkpoints)
-    if reached < config.train.steps:
-        print(f"Stopped and saved at step {reached}. The same command resumes the run.")
+        ending = _run_steps(experiment, state, frozen, log, checkpoints)
+    if ending.early_stop:
+        print(f"Stopped early and saved at step {ending.step}: {ending.early_stop}")
+    if ending.interrupted:
+        print(f"Stopped and saved at step {ending.step}. The same command resumes the run.")
     else:
         console.closing(folder, read_metrics(folder))
-    return reached
+    return ending
 
 
 def _run_steps(
@@ -69,39 +80,58 @@ def _run_steps(
     frozen: start.Frozen,
     log: MetricsLog,
     checkpoints: Checkpoints,
-) -> int:
+) -> Ending:
     config, mesh, step = experiment.config, experiment.mesh, int(state.step)
-    last = config.train.steps
-    if step == last:
-        return step
+    last, limits = config.train.steps, config.early_stop.to_dict()
+    early_stop = stop_reason(jax.device_get(state.watch), limits)
+    if step == last or early_stop:
+        return Ending(step, early_stop)
     inputs = (
         frozen,
         *jax.device_put((experiment.codec, jax.random.key(config.seed.train)), replicated(mesh)),
     )
     # Compiled ahead of time, so a second compilation would be an error and not a silent cost.
-    train_step = make_step(experiment.rollout, experiment.learner, mesh, state)
+    train_step = make_step(
+        experiment.rollout, experiment.learner, experiment.diagnostics, mesh, state
+    )
     train_step = train_step.lower(state, *inputs).compile()
     console.memory(train_step)
 
     def due(period: int) -> bool:
-        return step == last or (period > 0 and step % period == 0)
+        return period > 0 and step % period == 0
 
-    with _stop_requests() as stop, tqdm(None, "train", last, initial=step, mininterval=1) as bar:
-        stopping = False
-        while step < last and not stopping:
+    with _stop_requests() as request, console.Progress(step, last) as progress:
+        while True:
             began = time.perf_counter()
-            state, measured = train_step(state, *inputs)
-            metrics = {f"train/{name}": float(x) for name, x in jax.device_get(measured).items()}
-            metrics["time/step"] = time.perf_counter() - began
+            state, report = train_step(state, *inputs)
             step += 1
-            if due(config.train.eval_every):
+            metrics = _read_report(experiment.diagnostics, step, report)
+            metrics["time/step"] = time.perf_counter() - began
+            if evaluated := due(config.train.eval_every):
+                metrics |= _evaluate(experiment, state)
+                best = max(console.validation_success(metrics).values())
+                state = state._replace(watch=observe_validation(state.watch, best))
+            watch = jax.device_get(state.watch)
+            early_stop = stop_reason(watch, limits)
+            finished = step == last or early_stop is not None
+            if finished and not evaluated:
                 metrics |= _evaluate(experiment, state)
             log.write(step, metrics)
-            stopping = stop.is_set()
+            stopping = finished or request.is_set()
             if stopping or due(config.train.save_every):
                 checkpoints.save(step, start.checkpoint_items(state))
-            console.progress(bar, step, metrics)
-    return step
+            progress.show(step, metrics, watch)
+            if stopping:
+                return Ending(step, early_stop, interrupted=not finished)
+
+
+def _read_report(diagnostics: Diagnostics, step: int, report: Report) -> Record:
+    return {
+        f"{section}/{name}": REGIMES[int(value)] if name == "regime" else float(value)
+        for section, metrics in jax.device_get(report).items()
+        if diagnostics.is_due(section, step)
+        for name, value in metrics.items()
+    }
 
 
 def _evaluate(

@@ -3,126 +3,140 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from ragen_jax.algos import advantages, losses
-from ragen_jax.models.decoder import Decoder, Params
-from ragen_jax.training.sequences import Sequences, hidden_states, reply_log_probs, reply_values
+from ragen_jax.models.decoder import Params
+from ragen_jax.rollout.sequences import Scorer, Sequences, hidden_states, reply_values
 
 Metrics = dict[str, Array]
 
 
 @dataclass(frozen=True)
 class Objective:
-    critic: str | None  # "head" or "separate" is PPO; None is GRPO
+    """The `algorithm` settings, with `critic` None for an estimator that has no use for one."""
+
+    estimator: str
+    critic: str | None
     gamma: float
     lam: float
+    turn_gamma: float
+    turn_weight: float
+    turn_scores: bool
+    normalize: str
+    normalize_over: str
+    grounding_coef: float
     clip_low: float
     clip_high: float
     value_clip: float
     value_coef: float
     entropy_coef: float
     kl_coef: float
+    kl_estimator: str
+    kl_in: str
     aggregation: str
 
-
-@dataclass(frozen=True)
-class Scorer:
-    """The policy as the sampler saw it."""
-
-    decoder: Decoder
-    vocab_size: int
-    temperature: float
+    @property
+    def coefficients(self) -> dict[str, float]:
+        """The weight in the loss of each term that `loss_terms` gives."""
+        return {
+            "policy_loss": 1.0,
+            "entropy": -self.entropy_coef,
+            "kl": self.kl_coef * (self.kl_in == "loss"),
+            "value_loss": self.value_coef,
+        }
 
 
 class Baselines(NamedTuple):
-    """`[row, turn, token]`, from before the first update; zeros where the objective has no use."""
+    """`[row, turn, token]`, from before an update; None where the objective has no use."""
 
-    values: Array
-    reference_log_probs: Array
+    log_probs: Array
+    values: Array | None
+    reference_log_probs: Array | None
 
 
 class Targets(NamedTuple):
     """`[row, turn, token]`."""
 
-    old_log_probs: Array
     advantages: Array
-    value_targets: Array
+    value_targets: Array | None
     baselines: Baselines
 
 
-def measure_baselines(
+def estimate_targets(
     objective: Objective,
-    scorer: Scorer,
-    trainable: dict[str, Params],
-    frozen: dict[str, Params],
-    sequences: Sequences,
-) -> Baselines:
-    values = reference = jnp.zeros(sequences.positions.shape)
-    if objective.critic:
-        critic = trainable["critic"]
-        hidden = hidden_states(scorer.decoder, critic.get("trunk", trainable["actor"]), sequences)
-        values = reply_values(critic["head"], hidden, sequences)
-    if objective.kl_coef:
-        hidden = hidden_states(scorer.decoder, frozen["reference"], sequences)
-        reference, _ = reply_log_probs(
-            frozen["reference"], hidden, sequences, scorer.vocab_size, scorer.temperature
+    turn_rewards: Array,
+    states: Array,
+    baselines: Baselines,
+    mask: Array,
+    group_size: int,
+) -> Targets:
+    """`turn_rewards` and the hashes of `states` are `[episode, turn]`."""
+    rewards = advantages.last_tokens(mask) * turn_rewards[..., None]
+    if objective.kl_in == "reward" and baselines.reference_log_probs is not None:
+        kl = losses.kl(baselines.log_probs, baselines.reference_log_probs, objective.kl_estimator)
+        rewards -= jnp.where(mask, objective.kl_coef * kl, 0.0)
+
+    if (values := baselines.values) is not None:
+        inputs = rewards, values, mask, objective.gamma, objective.lam
+        if objective.estimator == "bi_level_gae":
+            raw = advantages.bi_level_gae(*inputs, objective.turn_gamma)
+        else:
+            raw = advantages.gae(*inputs)
+        return Targets(advantages.whiten(raw, mask), raw + values, baselines)
+
+    rewards, states, played = (
+        x.reshape(-1, group_size, mask.shape[1]) for x in (rewards.sum(-1), states, mask.any(-1))
+    )
+    if objective.estimator == "gigpo":
+        gains = advantages.gigpo(
+            rewards, states, played, objective.turn_gamma, objective.turn_weight
         )
-    return Baselines(values, reference)
+    else:
+        gains = advantages.BY_GROUP[objective.estimator](rewards.sum(-1))
+    return Targets(gains.reshape(len(mask), -1, 1) * mask, None, baselines)
 
 
-def estimate_advantages(
-    objective: Objective, returns: Array, values: Array, mask: Array
-) -> tuple[Array, Array]:
-    """Advantages and value targets, `[episode, turn, token]`, from `[group, member]` returns."""
-    if not objective.critic:
-        return advantages.grpo(returns).reshape(-1, 1, 1) * mask, values
-    rewards = advantages.on_last_token(returns.reshape(-1), mask)
-    raw = advantages.gae(rewards, values, mask, objective.gamma, objective.lam)
-    return advantages.whiten(raw, mask), raw + values
+def critic_values(
+    scorer: Scorer, trainable: dict[str, Params], sequences: Sequences, hidden: Array | None = None
+) -> Array:
+    """`hidden` is the actor's, if it is at hand."""
+    critic = trainable["critic"]
+    if hidden is None or "trunk" in critic:
+        hidden = hidden_states(scorer.decoder, critic.get("trunk", trainable["actor"]), sequences)
+    return reply_values(critic["head"], hidden, sequences)
 
 
-def measure_names(objective: Objective) -> list[str]:
-    """The keys of what `loss` returns beside the loss."""
-    optional = {"kl": objective.kl_coef, "value_loss": objective.critic}
-    return ["loss", "policy_loss", "clipped", "log_prob_gap", *filter(optional.get, optional)]
-
-
-def loss(
-    trainable: dict[str, Params],
+def loss_terms(
     objective: Objective,
     scorer: Scorer,
+    trainable: dict[str, Params],
     sequences: Sequences,
     targets: Targets,
-    weights: Array,
-) -> tuple[Array, Metrics]:
-    """One micro-batch's share of its minibatch's loss, and its sums of per-token measures."""
-    actor = trainable["actor"]
-    hidden = hidden_states(scorer.decoder, actor, sequences)
-    log_probs, entropies = reply_log_probs(
-        actor, hidden, sequences, scorer.vocab_size, scorer.temperature
-    )
-    log_ratio = log_probs - targets.old_log_probs
-    policy_loss, clipped = losses.clipped_surrogate(
+) -> Metrics:
+    """The terms of the loss and a few further measures, each `[row, turn, token]`."""
+    old = targets.baselines
+    hidden = hidden_states(scorer.decoder, trainable["actor"], sequences)
+    log_probs, entropies = scorer.from_hidden(trainable["actor"], hidden, sequences)
+    log_ratio = log_probs - old.log_probs
+    terms = {"entropy": entropies, "log_prob_gap": jnp.abs(jax.lax.stop_gradient(log_ratio))}
+    terms["policy_loss"], terms["clipped"] = losses.clipped_surrogate(
         log_ratio, targets.advantages, objective.clip_low, objective.clip_high
     )
-    total = policy_loss - objective.entropy_coef * entropies
-    measures = {"policy_loss": policy_loss, "clipped": clipped, "log_prob_gap": jnp.abs(log_ratio)}
-    if objective.kl_coef:
-        measures["kl"] = losses.kl_k3(log_probs, targets.baselines.reference_log_probs)
-        total += objective.kl_coef * measures["kl"]
-    if objective.critic:
-        critic = trainable["critic"]
-        if "trunk" in critic:
-            hidden = hidden_states(scorer.decoder, critic["trunk"], sequences)
-        measures["value_loss"] = losses.clipped_value_error(
-            reply_values(critic["head"], hidden, sequences),
-            targets.baselines.values,
-            targets.value_targets,
-            objective.value_clip,
+    if old.reference_log_probs is not None:
+        terms["kl"] = losses.kl(log_probs, old.reference_log_probs, objective.kl_estimator)
+    if old.values is not None and targets.value_targets is not None:
+        values = critic_values(scorer, trainable, sequences, hidden)
+        terms["value_loss"] = losses.clipped_value_error(
+            values, old.values, targets.value_targets, objective.value_clip
         )
-        total += objective.value_coef * measures["value_loss"]
-    share = jnp.sum(total * weights)
-    sums = {name: jnp.sum(x, where=weights > 0, dtype=jnp.float32) for name, x in measures.items()}
-    return share, sums | {"loss": share}
+    return terms
+
+
+def term_names(targets: Targets) -> list[str]:
+    """The keys of `loss_terms`."""
+    optional = {"kl": targets.baselines.reference_log_probs, "value_loss": targets.value_targets}
+    always = ["entropy", "log_prob_gap", "policy_loss", "clipped"]
+    return always + [name for name, needed in optional.items() if needed is not None]

@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from ragen_jax.config.defaults import BUILTIN, default_config
 from ragen_jax.config.loading import apply, flatten
+from ragen_jax.diagnostics.watch import Watch
 from ragen_jax.errors import InputError
 from ragen_jax.models.decoder import Params
 from ragen_jax.models.huggingface import load_params, locate_model
@@ -31,6 +32,8 @@ _FREE_ON_RESUME = (
     "model.dtype",
     "seed.val",
     "eval.",
+    "diagnostics.collapse_",
+    "early_stop.",
     "mesh.",
 )
 
@@ -53,17 +56,18 @@ def check_resumable(config: ConfigDict, folder: RunFolder) -> None:
 
 
 def initial_actor(experiment: Experiment) -> Params:
-    """Pretrained weights, or the built-in model after its warm start."""
+    """The weights that RL starts from. Naive actions are never taught to a pretrained model."""
     config, decoder, mesh = experiment.config, experiment.rollout.decoder, experiment.mesh
-    if config.model.path != BUILTIN:
-        return load_params(locate_model(config.model.path), decoder, mesh)
     # Training steps fold their own numbers into the seed, and never reach this one.
     weights_key, levels_key = jax.random.split(
         jax.random.fold_in(jax.random.key(config.seed.train), 2**31)
     )
-    params = init_sharded(mesh, decoder.initial_params, weights_key)
+    if builtin := config.model.path == BUILTIN:
+        params = init_sharded(mesh, decoder.initial_params, weights_key)
+    else:
+        params = load_params(locate_model(config.model.path), decoder, mesh)
     steps, rate = config.warm_start.steps, config.warm_start.learning_rate
-    if steps:
+    if steps and (builtin or config.warm_start.actions == "solver"):
         plan = WarmStart(decoder, experiment.demonstrations, experiment.rollout.layout, steps, rate)
         progress = warm_start(plan, params, experiment.codec, levels_key, mesh)
         with tqdm(progress, "warm start", steps, mininterval=1) as bar:
@@ -85,17 +89,19 @@ def restore_state(
         )
     )
     items = checkpoints.restore(step, checkpoint_items(like))
-    optimizer = items.pop("optimizer")
-    state = TrainState(optimizer["step"], items, optimizer["moments"])
+    optimizer, watch = items.pop("optimizer"), Watch(**items.pop("watch"))
+    state = TrainState(optimizer["step"], items, optimizer["moments"], watch)
     return state, checkpoints.restore_frozen(frozen)
 
 
 def checkpoint_items(state: TrainState) -> dict[str, PyTree]:
     """The actor is an item of its own, so that evaluation reads nothing else."""
-    return {**state.trainable, "optimizer": {"step": state.step, "moments": state.moments}}
+    optimizer = {"step": state.step, "moments": state.moments}
+    return {**state.trainable, "optimizer": optimizer, "watch": state.watch._asdict()}
 
 
 def _from_actor(experiment: Experiment, actor: Params) -> tuple[TrainState, Frozen]:
     objective = experiment.learner.objective
-    frozen = {"reference": jax.tree.map(jnp.copy, actor)} if objective.kl_coef else {}
+    needs_reference = objective.kl_coef or experiment.diagnostics.gradients_every
+    frozen = {"reference": jax.tree.map(jnp.copy, actor)} if needs_reference else {}
     return experiment.learner.optimizer.initial_state(actor, objective.critic), frozen

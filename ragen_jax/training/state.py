@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from ragen_jax.diagnostics.watch import Watch, new_watch
 from ragen_jax.models import heads
 from ragen_jax.models.decoder import Params
 
@@ -18,6 +19,7 @@ class TrainState(NamedTuple):
     step: Array
     trainable: dict[str, Params]
     moments: dict[str, optax.OptState]
+    watch: Watch
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,28 @@ class Optimizer:
 
     actor_rate: float
     critic_rate: float
-    decay_steps: int  # the rates fall to a tenth along a cosine over this many steps; 0 is off
+    schedule: str
+    warmup_steps: int
+    decay_steps: int
+    final_share: float
     beta1: float
     beta2: float
     epsilon: float
     weight_decay: float
     max_grad_norm: float
 
+    def rate_share(self, step: Array) -> Array:
+        """What the schedule makes of the rates, after `step` training steps."""
+        rising = jnp.minimum((step + 1) / (self.warmup_steps + 1), 1)
+        schedule = {
+            "constant": optax.constant_schedule(1.0),
+            "linear": optax.linear_schedule(1.0, self.final_share, self.decay_steps),
+            "cosine": optax.cosine_decay_schedule(1.0, self.decay_steps, self.final_share),
+        }[self.schedule]
+        return rising * schedule(jnp.maximum(step - self.warmup_steps, 0))
+
     def _adamw(self, name: str, step: Array) -> optax.GradientTransformation:
-        rate = {"actor": self.actor_rate, "critic": self.critic_rate}[name]
-        if self.decay_steps:
-            rate = optax.cosine_decay_schedule(rate, self.decay_steps, alpha=0.1)(step)
+        rate = {"actor": self.actor_rate, "critic": self.critic_rate}[name] * self.rate_share(step)
         return optax.chain(
             optax.clip_by_global_norm(self.max_grad_norm),
             optax.adamw(rate, self.beta1, self.beta2, self.epsilon, weight_decay=self.weight_decay),
@@ -51,7 +64,8 @@ class Optimizer:
             )
             trainable[name] = optax.apply_updates(weights, changes)
         finite = jnp.isfinite(optax.tree.norm(gradients))
-        return optax.tree.where(finite, TrainState(state.step, trainable, moments), state), finite
+        updated = state._replace(trainable=trainable, moments=moments)
+        return optax.tree.where(finite, updated, state), finite
 
     def initial_state(self, actor: Params, critic: str | None) -> TrainState:
         """`critic` is "head" (on the actor's trunk), "separate" (on a copy of it) or None."""
@@ -62,4 +76,4 @@ class Optimizer:
             trainable["critic"]["trunk"] = jax.tree.map(jnp.copy, actor)
         step = jnp.zeros((), jnp.int32)
         moments = {name: self._adamw(name, step).init(part) for name, part in trainable.items()}
-        return TrainState(step, trainable, moments)
+        return TrainState(step, trainable, moments, new_watch())

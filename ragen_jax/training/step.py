@@ -1,48 +1,113 @@
 """One training step as one compiled, sharded program."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Key
 
+from ragen_jax.diagnostics import watch as watching
+from ragen_jax.diagnostics.cross_scoring import SAMPLES, measure_collapse
 from ragen_jax.models.decoder import Params
 from ragen_jax.rollout.episode import Rollout, roll_out
 from ragen_jax.rollout.trajectories import Trajectories
-from ragen_jax.sharding import replicated, weight_shardings
+from ragen_jax.sharding import PyTree, replicated, weight_shardings
 from ragen_jax.text.codec import Codec
+from ragen_jax.training.batch import Learner
+from ragen_jax.training.gradient_analysis import analyze_gradients
 from ragen_jax.training.objective import Metrics
 from ragen_jax.training.state import TrainState
-from ragen_jax.training.update import Learner, update
+from ragen_jax.training.update import update
+
+Report = dict[str, Metrics]  # by section, such as "train"
 
 
-def make_step(rollout: Rollout, learner: Learner, mesh: Mesh, like: TrainState) -> Callable:
-    """`step(state, frozen, codec, seed) -> (state, metrics)`; the state passed in is consumed."""
+@dataclass(frozen=True)
+class Diagnostics:
+    """The `diagnostics` settings. A period of 0 leaves that part out of the program."""
+
+    collapse_every: int = 0
+    collapse_samples: int = 0
+    gradients_every: int = 0
+
+    def is_due(self, section: str, step: Any) -> Any:
+        """Whether the report of `step` has measured `section`; if not, it holds zeros there."""
+        periods = dict.fromkeys(SAMPLES, self.collapse_every)
+        periods["gradient_analysis"] = self.gradients_every
+        return (step == 1) | (step % periods.get(section, 1) == 0)
+
+
+def make_step(
+    rollout: Rollout, learner: Learner, diagnostics: Diagnostics, mesh: Mesh, like: TrainState
+) -> Callable:
+    """`step(state, frozen, codec, seed) -> (state, report)`; the state passed in is consumed."""
 
     def train_step(
         state: TrainState, frozen: dict[str, Params], codec: Codec, seed: Key[Array, ""]
-    ) -> tuple[TrainState, Metrics]:
+    ) -> tuple[TrainState, Report]:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            key = jax.random.fold_in(seed, state.step)
-            trajectories = roll_out(rollout, state.trainable["actor"], codec, key)
-            state, metrics = update(learner, state, frozen, trajectories)
-            return state._replace(step=state.step + 1), metrics | _describe(trajectories)
+            play_key, sample_key = jax.random.split(jax.random.fold_in(seed, state.step))
+            played = roll_out(rollout, state.trainable["actor"], codec, play_key)
+            state, report = _diagnose(learner, diagnostics, state, frozen, played, sample_key)
+            state, learnt = update(learner, state, frozen, played)
+
+        report["train"] = learnt | _describe(played)
+        watch, echo_trap = watching.observe_step(state.watch, state.step + 1, report["train"])
+        collapsed = watching.in_template_collapse(watch)
+        report["alarm"] = {"echo_trap": echo_trap, "template_collapse": collapsed}
+        return state._replace(step=state.step + 1, watch=watch), report
 
     shardings = weight_shardings(mesh, like), replicated(mesh)
     return jax.jit(train_step, out_shardings=shardings, donate_argnums=0)
 
 
-def _describe(trajectories: Trajectories) -> Metrics:
-    turns = jnp.maximum(trajectories.played.sum(), 1)
-    tokens = trajectories.dialogue.replies.length.sum()
+def _diagnose(
+    learner: Learner,
+    diagnostics: Diagnostics,
+    state: TrainState,
+    frozen: dict[str, Params],
+    played: Trajectories,
+    key: Key[Array, ""],
+) -> tuple[TrainState, Report]:
+    """Comes before the update, since it measures the policy that played."""
+
+    def if_due(section: str, measure: Callable[[], PyTree]) -> tuple[Array, PyTree]:
+        due, compiled = diagnostics.is_due(section, state.step + 1), jax.jit(measure)
+        zeros = jax.tree.map(jnp.zeros_like, compiled.eval_shape())
+        return due, jax.lax.cond(due, compiled, lambda: zeros)
+
+    report = {}
+    if diagnostics.collapse_every:
+        inputs = learner.scorer, learner.layout, state.trainable["actor"], played, key
+        due, samples = if_due(
+            SAMPLES[0], lambda: measure_collapse(*inputs, diagnostics.collapse_samples)
+        )
+        watch, report = watching.observe_collapse(state.watch, samples)
+        watch = jax.tree.map(lambda new, old: jnp.where(due, new, old), watch, state.watch)
+        state = state._replace(watch=watch)
+    if diagnostics.gradients_every:
+        _, report["gradient_analysis"] = if_due(
+            "gradient_analysis", lambda: analyze_gradients(learner, state.trainable, frozen, played)
+        )
+    return state, report
+
+
+def _describe(played: Trajectories) -> Metrics:
+    turns, facts = jnp.maximum(played.played.sum(), 1), played.turns.grounding
+    tokens = played.dialogue.replies.length.sum()
     return {
-        "reward": trajectories.returns.mean(),
-        "success": trajectories.success.mean(),
-        "num_actions": trajectories.num_actions.mean(),
-        "valid": trajectories.turns.valid.sum() / turns,
-        "entropy": trajectories.turns.entropies.sum() / jnp.maximum(tokens, 1),
+        "reward": played.returns.mean(),
+        "success": played.success.mean(),
+        "num_actions": played.num_actions.mean(),
+        "invalid": jnp.sum(played.played & ~played.turns.valid) / turns,
+        "entropy": played.turns.entropies.sum() / jnp.maximum(tokens, 1),
         "reply_tokens": tokens / turns,
-        "truncated": trajectories.truncated.mean(),
-        "split_fallback": trajectories.split_fallback.mean(),
+        "think_tokens": played.turns.think_lengths.sum() / turns,
+        "grounding_rate": facts.true.sum() / jnp.maximum(jnp.sum(facts.true + facts.false), 1),
+        "true_facts": facts.true.sum() / turns,
+        "truncated": played.truncated.mean(),
+        "split_fallback": played.split_fallback.mean(),
     }

@@ -1,7 +1,7 @@
-"""Supervised training on the environments' demonstrations: the built-in model's pretraining."""
+"""Supervised training on the environments' demonstrations, before RL."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import jax
@@ -14,11 +14,12 @@ from ragen_jax.envs.arena import Arena
 from ragen_jax.models.decoder import Decoder, Params
 from ragen_jax.rollout.context import Layout
 from ragen_jax.rollout.scripted import Script, Transcripts, play_script
-from ragen_jax.rollout.trajectories import Dialogue, frame_message
+from ragen_jax.rollout.sequences import Scorer, Sequences, at_fitting_width, gather_sequences
+from ragen_jax.rollout.trajectories import Dialogue, close_reply, frame_message
+from ragen_jax.rollout.window import History, Window
 from ragen_jax.sharding import constrain, replicated, weight_shardings
 from ragen_jax.text.codec import Codec
-from ragen_jax.text.span import resize, take, when
-from ragen_jax.training.sequences import gather_sequences, hidden_states, reply_log_probs
+from ragen_jax.text.span import Text, Tokens, concatenate, resize, take, when
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class WarmStart:
 def warm_start(
     plan: WarmStart, params: Params, codec: Codec, key: Key[Array, ""], mesh: Mesh
 ) -> Iterator[tuple[Params, Array]]:
-    """Yields the weights and the loss after each step."""
+    """Yields the weights and the loss after each step, which consumes the weights before it."""
     rates = optax.warmup_cosine_decay_schedule(
         0.0, plan.learning_rate, plan.steps // 20, plan.steps
     )
@@ -41,12 +42,12 @@ def warm_start(
     state = params, optimizer.init(params)
     shardings = weight_shardings(mesh, state)
 
-    @functools.partial(jax.jit, out_shardings=(shardings, replicated(mesh)))
+    @functools.partial(jax.jit, out_shardings=(shardings, replicated(mesh)), donate_argnums=0)
     def imitate(state: tuple, codec: Codec, transcripts: Transcripts) -> tuple[tuple, Array]:
         params, moments = state
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             dialogue = _tokenize(plan, codec, constrain(transcripts, "rows"))
-            loss, gradients = jax.value_and_grad(_loss)(params, plan, dialogue, codec.vocab_size)
+            loss, gradients = _gradients(plan, params, dialogue, codec.vocab_size)
         changes, moments = optimizer.update(gradients, moments)
         return (optax.apply_updates(params, changes), moments), loss
 
@@ -58,24 +59,54 @@ def warm_start(
 
 
 def _tokenize(plan: WarmStart, codec: Codec, transcripts: Transcripts) -> Dialogue:
-    rows, turns = transcripts.messages.length.shape
-    messages, replies = jax.tree.map(
-        lambda x: x.reshape(rows * turns, *x.shape[2:]), transcripts[:2]
-    )
-    first = jnp.arange(rows * turns) % turns == 0
-    prompts = when(messages.length > 0, frame_message(codec, messages, first, terminated=False))
-    prompts, replies = jax.tree.map(
-        lambda x: x.reshape(rows, turns, *x.shape[1:]),
-        (prompts, resize(codec.encode(replies), plan.layout.reply)),
-    )
+    """Under a window, each turn becomes a row."""
+    layout, messages = plan.layout, transcripts.messages
+    replies = resize(_each_turn(codec.encode, transcripts.replies), layout.reply)
     openings = take(codec.openings, plan.arena.group_tasks)
-    ends = openings.length[:, None] + jnp.cumsum(prompts.length + replies.length, -1)
-    fits = ends - plan.layout.shared_length(openings.length, prompts.length[:, 0])[:, None]
-    return Dialogue(openings, prompts, when(fits <= plan.layout.own, replies))
+    if layout.window:
+        prompts = _windowed_prompts(layout.window, codec, messages, replies, transcripts.actions)
+        openings = jax.tree.map(lambda x: x.repeat(replies.length.shape[1], 0), openings)
+        prompts, replies = jax.tree.map(
+            lambda x: x.reshape(-1, 1, *x.shape[2:]), (prompts, replies)
+        )
+        shared = openings.length
+    else:
+        previous = jax.tree.map(lambda x: jnp.roll(x, 1, 1).at[:, 0].set(0), replies)
+        framed = _each_turn(functools.partial(frame_message, codec), messages)
+        prompts = when(messages.length > 0, concatenate([close_reply(codec, previous), framed]))
+        shared = layout.shared_length(openings.length, prompts.length[:, 0])
+    ends = (openings.length - shared)[:, None] + jnp.cumsum(prompts.length + replies.length, -1)
+    return Dialogue(openings, prompts, when(ends <= layout.own, replies))
 
 
-def _loss(params: Params, plan: WarmStart, dialogue: Dialogue, vocab_size: int) -> Array:
-    sequences = gather_sequences(dialogue, plan.layout, rows_per_prefix=1)
-    hidden = hidden_states(plan.decoder, params, sequences)
-    log_probs, _ = reply_log_probs(params, hidden, sequences, vocab_size, temperature=1.0)
-    return -log_probs.sum() / jnp.maximum(dialogue.replies.length.sum(), 1)
+def _each_turn(encode: Callable[[Text], Tokens], texts: Text) -> Tokens:
+    tokens = encode(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), texts))
+    return jax.tree.map(lambda x: x.reshape(*texts.length.shape, *x.shape[1:]), tokens)
+
+
+def _windowed_prompts(
+    window: Window, codec: Codec, messages: Text, replies: Tokens, actions: Text
+) -> Tokens:
+    def add_turn(history: History, turn: tuple[Text, Tokens, Text]) -> tuple[History, Tokens]:
+        message, reply, played = turn
+        prompt = window.prompt(codec, history, message)
+        return window.remember(codec, history, message, prompt, reply, played), prompt
+
+    room = window.turn_capacity(codec, messages.capacity, replies.capacity, actions.capacity)
+    by_turn = jax.tree.map(lambda x: x.swapaxes(0, 1), (messages, replies, actions))
+    _, prompts = jax.lax.scan(add_turn, window.no_history(len(messages.length), room), by_turn)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), prompts)
+
+
+def _gradients(
+    plan: WarmStart, params: Params, dialogue: Dialogue, vocab_size: int
+) -> tuple[Array, Params]:
+    def loss(params: Params, sequences: Sequences) -> Array:
+        log_probs, _ = Scorer(plan.decoder, vocab_size, temperature=1.0)(params, sequences)
+        return -log_probs.sum() / jnp.maximum(sequences.replies.length.sum(), 1)
+
+    sequences = gather_sequences(
+        dialogue, plan.layout, len(dialogue.openings.length) // plan.arena.rows
+    )
+    gradients = functools.partial(jax.value_and_grad(loss), params)
+    return at_fitting_width(plan.decoder, gradients, sequences)

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from ragen_jax.models.heads import language_logits
+from ragen_jax.rollout.sequences import gather_sequences, hidden_states, reply_log_probs
 from ragen_jax.text.span import Tokens, stack_rows, to_list
-from ragen_jax.training.sequences import gather_sequences, hidden_states, reply_log_probs
 
 
 def turns_of(played, episode):
@@ -61,7 +61,7 @@ def test_the_trainer_finds_the_samplers_log_probs(experiment, actor, played):
 
 
 def test_chunked_logits_give_the_same_scores(experiment, actor, played, monkeypatch):
-    monkeypatch.setattr("ragen_jax.training.sequences._LOGITS_PER_CHUNK", 2**16)
+    monkeypatch.setattr("ragen_jax.rollout.sequences._LOGITS_PER_CHUNK", 2**16)
     test_the_trainer_finds_the_samplers_log_probs(experiment, actor, played)
 
 

@@ -46,6 +46,7 @@ class Sokoban(GridEnvironment[Level]):
         "player",
         "player on target",
     )
+    seen_from: ClassVar[dict[str, str]] = {"Target": "Box", "Box": "Player", "Player": "Box"}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -21,7 +22,7 @@ Result = TypeVar("Result")
 
 
 class Sequences(NamedTuple):
-    """One row an episode. Each prefix serves a run of adjacent rows."""
+    """One row an episode or, under a window, a turn. Each prefix serves a run of adjacent rows."""
 
     prefixes: Tokens
     tokens: Tokens
@@ -29,13 +30,36 @@ class Sequences(NamedTuple):
     positions: Int[Array, "row turn token"]  # the index in `tokens` that predicts each reply token
 
 
+@dataclass(frozen=True)
+class Scorer:
+    """The policy as the sampler saw it."""
+
+    decoder: Decoder
+    vocab_size: int
+    temperature: float
+
+    def __call__(self, params: Params, sequences: Sequences) -> tuple[Array, Array]:
+        """Log-prob and entropy at each reply token, `[row, turn, token]`."""
+        return self.from_hidden(params, hidden_states(self.decoder, params, sequences), sequences)
+
+    def from_hidden(
+        self, params: Params, hidden: Array, sequences: Sequences
+    ) -> tuple[Array, Array]:
+        return _reply_log_probs(params, hidden, sequences, self.vocab_size, self.temperature)
+
+
 def gather_sequences(dialogue: Dialogue, layout: Layout, rows_per_prefix: int) -> Sequences:
-    """Each run of `rows_per_prefix` rows must belong to one group."""
+    """Each run of `rows_per_prefix` rows must belong to one group.
+
+    Under a window, `dialogue` holds a single turn.
+    """
     openings, prompts, replies = dialogue
     capacity = layout.prefix + layout.own
     turns = concatenate([prompts, replies])
     whole = concatenate([openings, flatten(turns, capacity)], capacity)
-    shared = layout.shared_length(openings.length, prompts.length[:, 0])
+    shared = openings.length
+    if not layout.window:
+        shared = layout.shared_length(openings.length, prompts.length[:, 0])
     prefixes = jax.tree.map(
         lambda x: x.reshape(-1, rows_per_prefix, *x.shape[1:])[:, 0],
         cut(whole, 0, shared, layout.prefix),
@@ -73,10 +97,9 @@ def reply_values(head: Params, hidden: Array, sequences: Sequences) -> Array:
     return _rows_at(heads.values(head, hidden), sequences.positions) * sequences.replies.mask
 
 
-def reply_log_probs(
+def _reply_log_probs(
     params: Params, hidden: Array, sequences: Sequences, vocab_size: int, temperature: float
 ) -> tuple[Array, Array]:
-    """Log-prob and entropy at each reply token, `[row, turn, token]`."""
     replies = sequences.replies
     rows, turns, reply_capacity = replies.data.shape
     most = min(turns * reply_capacity, hidden.shape[1])

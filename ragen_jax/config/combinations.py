@@ -1,0 +1,82 @@
+"""The one table of options that do not combine. Any other pair does."""
+
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from ragen_jax.algos.advantages import BY_GROUP, BY_TURN
+from ragen_jax.config.defaults import GRADIENT_BUCKETS
+from ragen_jax.config.loading import flatten
+from ragen_jax.errors import InputError
+
+_SPREADS = ("reward_std", "reward_variance", "entropy_std", "entropy_variance")
+
+
+class Not(NamedTuple):
+    """Any value but these."""
+
+    values: tuple
+
+    def __contains__(self, value: Any) -> bool:
+        return value not in self.values
+
+
+class Conflict(NamedTuple):
+    when: dict[str, Any]  # settings, each with the values that the conflict is about
+    reason: str
+
+
+_ALONE = {"train.group_size": (1,)}
+_NORMALIZED = {"algorithm.normalize": Not(("identity",))}
+_SOFT = {"filter.strategy": ("soft",)}
+_BY_SPREAD = "a group of one has no spread to be chosen by"
+_NO_TOTAL = "normalisation is of an episode's total, and this keeps each turn's reward apart"
+
+CONFLICTS = (
+    Conflict(
+        _ALONE | {"algorithm.estimator": (*BY_GROUP, "gigpo")},
+        "this estimator compares the episodes of a group",
+    ),
+    Conflict(
+        _ALONE | _NORMALIZED | {"algorithm.normalize_over": ("group",)},
+        "a group of one always normalises to 0",
+    ),
+    Conflict(_ALONE | {"filter.score": _SPREADS, "filter.value": Not((1,))}, _BY_SPREAD),
+    Conflict(_ALONE | {"filter.score": _SPREADS, "filter.include_zero": (False,)}, _BY_SPREAD),
+    Conflict(_ALONE | _SOFT, _BY_SPREAD),
+    Conflict(
+        {"algorithm.turn_scores": (True,), "algorithm.estimator": tuple(BY_GROUP)},
+        "this estimator sums an episode's rewards; gae, bi_level_gae and gigpo use each turn's",
+    ),
+    Conflict(_NORMALIZED | {"algorithm.turn_scores": (True,)}, _NO_TOTAL),
+    Conflict(_NORMALIZED | {"algorithm.estimator": BY_TURN}, _NO_TOTAL),
+    Conflict(
+        _SOFT | {"filter.score": ("reward", "reward_sum")},
+        "a weight must not be negative, and a reward can be",
+    ),
+    Conflict(_SOFT | {"filter.type": ("smallest",)}, "a weight grows with the score"),
+    Conflict(
+        _SOFT | {"filter.loss_scaling": Not(("none",))},
+        "loss scaling is by the share of groups dropped, and weighting drops none",
+    ),
+    Conflict(
+        {"rollout.window": Not((-1,)), "rollout.context_mode": ("full",)},
+        "the full mode forgets nothing; limited_multi_turn and single_turn take a window",
+    ),
+    Conflict(
+        {"algorithm.grounding_coef": Not((0,)), "rollout.enable_think": (False,)},
+        "there is no reasoning to check",
+    ),
+    Conflict(
+        {"diagnostics.gradients_every": Not((0,)), "train.groups": range(GRADIENT_BUCKETS)},
+        f"each of the {GRADIENT_BUCKETS} variance buckets needs a group",
+    ),
+)
+
+
+def check_combinations(config: ConfigDict) -> None:
+    settings = flatten(config)
+    for when, reason in CONFLICTS:
+        if all(settings[name] in values for name, values in when.items()):
+            *others, last = (f"{name}={settings[name]}" for name in when)
+            raise InputError(f"{', '.join(others)} and {last} do not combine: {reason}.")

@@ -1,0 +1,92 @@
+"""Samples reasoning from a batch, and scores each sample under each distinct prompt."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Key
+
+from ragen_jax.diagnostics.information import CrossScores, distinct_prompts, measure_information
+from ragen_jax.models.cache import empty_cache
+from ragen_jax.models.decoder import Params
+from ragen_jax.rollout.context import Layout, prefill
+from ragen_jax.rollout.sequences import Scorer, Sequences, at_fitting_width
+from ragen_jax.rollout.trajectories import Trajectories
+from ragen_jax.sharding import constrain
+from ragen_jax.text.span import Tokens, concatenate, cut, flatten, take, when
+
+SAMPLES = ("collapse_first_turn_sample", "collapse_trajectory_sample")
+
+
+def measure_collapse(
+    scorer: Scorer,
+    layout: Layout,
+    params: Params,
+    played: Trajectories,
+    key: Key[Array, ""],
+    count: int,
+) -> dict[str, dict[str, Array]]:
+    """The measures for each of `SAMPLES`, from at most `count` reasonings each."""
+    params = scorer.decoder.cast(params)
+
+    def measure(first_turn_only: Array) -> dict[str, Array]:
+        turns = jnp.arange(played.played.shape[1])
+        eligible = played.played & ((turns == 0) | ~first_turn_only)
+        prompts, reasonings = draw_samples(layout, played, eligible, key, count)
+        scores = cross_score(scorer, layout.chunk, params, prompts, reasonings)
+        empty = jnp.sum(eligible & (played.turns.think_lengths == 0))
+        return measure_information(scores) | {"empty_share": empty / jnp.maximum(eligible.sum(), 1)}
+
+    both = jax.lax.map(measure, jnp.array([True, False]))
+    return {name: {k: x[index] for k, x in both.items()} for index, name in enumerate(SAMPLES)}
+
+
+def draw_samples(
+    layout: Layout, played: Trajectories, eligible: Array, key: Key[Array, ""], count: int
+) -> tuple[Tokens, Tokens]:
+    """Distinct random episodes, and a random turn with reasoning from each.
+
+    Returns each turn's whole context and its reasoning, which is empty if episodes run out.
+    """
+    usable = eligible & (played.turns.think_lengths > 0)
+    noise = 1 + jax.random.uniform(key, (len(usable), usable.shape[1] + 1))
+    _, episodes = jax.lax.top_k(usable.any(1) * noise[:, 0], min(count, len(usable)))
+    turns = jnp.argmax(usable * noise[:, 1:], 1)[episodes]
+
+    openings, prompts, replies = jax.tree.map(lambda x: x[episodes], played.dialogue)
+    capacity, each_turn = layout.prefix + layout.own, jnp.arange(usable.shape[1])
+    earlier = (each_turn < turns[:, None]) & (layout.window is None)
+    shown = [when(earlier | (each_turn == turns[:, None]), prompts), when(earlier, replies)]
+    contexts = concatenate([openings, flatten(concatenate(shown), capacity)], capacity)
+    reply = jax.tree.map(lambda x: x[episodes, turns], played.dialogue.replies)
+    return contexts, cut(reply, 0, (usable * played.turns.think_lengths)[episodes, turns])
+
+
+def cross_score(
+    scorer: Scorer, chunk: int, params: Params, prompts: Tokens, reasonings: Tokens
+) -> CrossScores:
+    """Each distinct prompt is prefilled once, and all reasonings then share it as their prefix."""
+    decoder, count = scorer.decoder, len(prompts.length)
+    same = (prompts.data[:, None] == prompts.data).all(-1) & (reasonings.length > 0)
+    columns = jnp.argmax(same & (prompts.length[:, None] == prompts.length), 1)
+    distinct = distinct_prompts(reasonings.length, columns)
+    wanted = jnp.nonzero(distinct, size=count)[0]
+    replies = constrain(jax.tree.map(lambda x: x[:, None], reasonings), "rows")
+    positions = jnp.broadcast_to(jnp.arange(reasonings.capacity), replies.data.shape)
+
+    def add_column(index: Array, log_probs: Array) -> Array:
+        prompt = take(prompts, wanted[index, None])
+        # The prompt's last token runs with each reasoning, whose first token it predicts.
+        head = cut(prompt, 0, prompt.length - 1)
+        last = cut(prompt, head.length, prompt.length, 1)
+        blank = empty_cache(decoder.architecture, 1, prompts.capacity + chunk, decoder.dtype)
+        prefix = prefill(decoder, params, head, None, blank, chunk)
+        fed = cut(concatenate([last, reasonings]), 0, reasonings.length, reasonings.capacity)
+
+        def score(sequences: Sequences) -> Array:
+            hidden, _ = decoder.run(params, sequences.tokens, prefix)
+            return scorer.from_hidden(params, hidden, sequences)[0].sum((1, 2))
+
+        column = at_fitting_width(decoder, score, Sequences(head, fed, replies, positions))
+        return log_probs.at[:, wanted[index]].set(column)
+
+    log_probs = jax.lax.fori_loop(0, distinct.sum(), add_column, jnp.zeros((count, count)))
+    return CrossScores(log_probs, reasonings.length, columns)

@@ -1,0 +1,94 @@
+"""The running averages and counters behind warnings and early stops. Checkpoints hold them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ragen_jax.diagnostics.information import REGIMES, Z_SCORE_EPSILON
+
+EARLY_STEPS = 10  # the run's own baseline is its mean over these
+LOW_STD, LOW_SUCCESS = 0.1, 0.01  # for early stops: of the baseline; of the episodes
+_DECAY = 0.9
+_FALLEN_STD, _FALLEN_ENTROPY, _SPIKE = 0.25, 0.5, 5.0
+_SOLVED = 0.9  # above this success, tied rewards mean that the task is learnt
+_LOW_INFORMATION_CHECKS = 3
+
+Metrics = Mapping[str, Array]
+
+
+class Watch(NamedTuple):
+    """Float32 scalars."""
+
+    early_reward_std: Array
+    early_entropy: Array
+    reward_std: Array
+    entropy: Array
+    grad_norm: Array
+    success: Array
+    collapse_first_turn_sample: Array  # the average std of the marginal, for that sample
+    collapse_trajectory_sample: Array
+    # How many in a row:
+    low_information_checks: Array
+    low_std_steps: Array
+    empty_steps: Array
+    failed_validations: Array
+
+
+def new_watch() -> Watch:
+    return Watch(*jnp.zeros(len(Watch._fields)))
+
+
+def observe_step(watch: Watch, step: Array, train: Metrics) -> tuple[Watch, Array]:
+    """Takes in the metrics of `step`, counted from 1. Also says whether this is the Echo Trap."""
+    spike = train["grad_norm"] > _SPIKE * watch.grad_norm
+    changes = {}
+    for name in ("reward_std", "entropy", "grad_norm", "success"):
+        old = getattr(watch, name)
+        new = jnp.where(jnp.isfinite(train[name]), train[name], old)
+        changes[name] = old + (new - old) * jnp.maximum(1 / step, 1 - _DECAY)
+    # So far the averages are plain means, which is what the baseline is.
+    for name in ("reward_std", "entropy"):
+        early = getattr(watch, f"early_{name}")
+        changes[f"early_{name}"] = jnp.where(step <= EARLY_STEPS, changes[name], early)
+    watch = watch._replace(**changes)
+
+    low_std = (step > EARLY_STEPS) & (train["reward_std"] < LOW_STD * watch.early_reward_std)
+    watch = watch._replace(
+        low_std_steps=_streak(watch.low_std_steps, low_std),
+        empty_steps=_streak(watch.empty_steps, train["kept_groups"] == 0),
+    )
+    narrowed = watch.reward_std < _FALLEN_STD * watch.early_reward_std
+    repeating = watch.entropy < _FALLEN_ENTROPY * watch.early_entropy
+    return watch, narrowed & (repeating | spike) & (watch.success < _SOLVED)
+
+
+def observe_collapse(
+    watch: Watch, samples: Mapping[str, Metrics]
+) -> tuple[Watch, dict[str, Metrics]]:
+    """Takes in the collapse measures, and returns them with `mi_zscore_ema`."""
+    completed: dict[str, Metrics] = {}
+    for name, metrics in samples.items():
+        old, new = getattr(watch, name), metrics["marginal_std"]
+        average = jnp.where(old > 0, _DECAY * old + (1 - _DECAY) * new, new)
+        average = jnp.where(metrics["samples"] > 0, average, old)
+        watch = watch._replace(**{name: average})
+        z_score = metrics["mi_estimate"] / (average + Z_SCORE_EPSILON)
+        completed[name] = {**metrics, "mi_zscore_ema": z_score}
+    low = samples["collapse_first_turn_sample"]["regime"] <= REGIMES.index("template collapse")
+    watch = watch._replace(low_information_checks=_streak(watch.low_information_checks, low))
+    return watch, completed
+
+
+def in_template_collapse(watch: Watch) -> Array:
+    return watch.low_information_checks >= _LOW_INFORMATION_CHECKS
+
+
+def observe_validation(watch: Watch, best_success: float) -> Watch:
+    failed = _streak(watch.failed_validations, best_success < LOW_SUCCESS)
+    return watch._replace(failed_validations=failed)
+
+
+def _streak(count: Array, goes_on: Array | bool) -> Array:
+    return (count + 1) * goes_on
