@@ -1,6 +1,6 @@
 """Trains a config from scratch for each seed, and reports success, wall time and peak memory.
 
-    python benchmarks/learning.py --config=configs/sokoban.py --seeds 11 12 13
+    python benchmarks/learning.py --config=configs/sokoban.py --seeds 21 22 23
 
 Other flags go to launch/train.py. The last line printed is JSON.
 """
@@ -30,18 +30,20 @@ def train(flags: list[str], workdir: Path, seed: int) -> dict[str, float]:
     minutes = (time.perf_counter() - start) / 60
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    first, *_, last = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    first, *steps = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
     result = {"minutes": minutes, "peak_gb": peak_bytes / 1e9}
+    for alarm in ("echo_trap", "template_collapse"):
+        result[f"{alarm}_steps"] = sum(step[f"alarm/{alarm}"] for step in steps)
     for tag in (name.split("/")[1] for name in first if name.endswith("/success")):
         result[f"{tag}/valid_before"] = first[f"val/{tag}/action_is_valid"]
         result[f"{tag}/before"] = first[f"val/{tag}/success"]
-        result[f"{tag}/after"] = last[f"val/{tag}/success"]
+        result[f"{tag}/after"] = steps[-1][f"val/{tag}/success"]
     return {name: round(value, 4) for name, value in result.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
     parser.add_argument("--output", type=Path, default=Path("runs/learning"))
     own, flags = parser.parse_known_args()
     runs = {seed: train(flags, own.output / f"seed-{seed}", seed) for seed in own.seeds}

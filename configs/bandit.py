@@ -13,18 +13,31 @@ TASK = {
 
 TUNED = {
     "builtin": {
-        "rollout.max_context": 64,
+        "rollout.max_context": 80,
         "warm_start.steps": 300,
         "train.steps": 100,
-        "optimizer.actor_rate": 2e-4,
+        "filter.value": 1.0,  # a variance filter would never revisit names that it always gets wrong
+        "optimizer.actor_rate": 3e-4,
         "optimizer.decay_steps": 100,
-        "filter.value": 1.0,
     },
+    # Left alone, this model soon pulls the second arm whatever its name, and stops exploring. A
+    # warm start on either arm evens the odds, and the KL and the low rate keep them from sticking.
     "smollm2-135m": {
-        "rollout.max_context": 160,
+        "rollout.max_context": 110,
+        "rollout.max_reply": 8,
+        "warm_start.actions": "naive",
+        "warm_start.steps": 24,
+        "warm_start.episodes": 16,
+        "warm_start.learning_rate": 3e-5,
         "train.minibatch": 64,
-        "train.micro_batch": 16,
-        "train.steps": 40,
+        "train.micro_batch": 64,
+        "train.steps": 52,
+        "train.eval_every": 0,
+        "train.save_every": 0,
+        "eval.groups": 256,
+        "algorithm.entropy_coef": 0.0,
+        "algorithm.kl_coef": 0.02,
+        "optimizer.actor_rate": 3.5e-6,
     },
     "qwen2.5-0.5b": {"rollout.max_reply": 500},
     "qwen2.5-3b": {"rollout.max_reply": 500},

@@ -7,7 +7,13 @@ from ragen_jax.config.variants import preset
 TASK = {"train.tags": ("CoordSokoban",), "eval.tags": ("CoordSokoban",)}
 
 TUNED = {
-    "builtin": {"rollout.max_context": 144, "train.steps": 700, "optimizer.decay_steps": 800},
+    "builtin": {
+        "rollout.max_context": 144,
+        # At -0.1 an invalid reply is cheaper than two actions, and the model learns that.
+        "rollout.format_penalty": -0.5,
+        "train.steps": 550,
+        "optimizer.decay_steps": 650,
+    },
     "smollm2-135m": {"rollout.max_context": 1024, "train.group_size": 8, "train.steps": 20},
 }
 

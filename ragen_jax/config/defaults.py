@@ -25,7 +25,7 @@ def default_config() -> ConfigDict:
             "mlp_width": 128,
             "vocab_size": 1024,
         },
-        "warm_start": {"actions": "naive", "steps": 400, "episodes": 4, "learning_rate": 1e-5},
+        "warm_start": {"actions": "auto", "steps": 400, "episodes": 4, "learning_rate": 1e-5},
         "envs": {tag: dataclasses.asdict(env) for tag, env in TAGS.items()},
         "rollout": {
             "max_turns": 5,

@@ -33,7 +33,7 @@ _LIMITS: dict[str, _Limit] = {
     "model.path": (bool, "builtin, a folder or a Hugging Face model id"),
     "model.dtype": _one_of("auto", "float32", "bfloat16"),
     "builtin": _COUNT,
-    "warm_start.actions": _one_of("naive", "solver"),
+    "warm_start.actions": _one_of("auto", "naive", "solver"),
     "warm_start.steps": _COUNT_OR_ZERO,
     "warm_start.episodes": _COUNT,
     "warm_start.learning_rate": _POSITIVE,

@@ -84,7 +84,7 @@ class Bandit(Environment[Arms]):
         return state, Outcome(reward.astype(jnp.float32), valid, valid & risky, valid, valid)
 
     def render(self, state: Arms) -> Text:
-        return join(self._name(state, 0), "\n", self._name(state, 1))
+        return join("Arms:\n- ", self._name(state, 0), "\n- ", self._name(state, 1))
 
     def random_action(self, state: Arms, key: PRNGKeyArray) -> Text:
         return self._name(state, jax.random.randint(key, (), 0, 2))

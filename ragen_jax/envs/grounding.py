@@ -89,11 +89,12 @@ def _items(text: Text, names: Sequence[str]) -> tuple[Array, Array]:
     before = jnp.arange(len(data)) - 1
     starts = (letter & ~_at(letter, before)) | (digit & ~_at(digit, before))
     starts |= jnp.isin(data, np.array(list(b"().;!?\n")))
-    first = _indices(starts, min(len(data) // 2 + 1, _READ_ITEMS))
+    # A reply has room for the longest token at every place, so real text fills little of it.
+    first = _indices(starts, np.clip(text.capacity // 12, 64, _READ_ITEMS))
 
     window = _at(data, first[:, None] + jnp.arange(_WORD_BYTES))
-    in_word = jnp.cumsum(~_between(window, "a", "z"), -1) == 0
-    spelling = jnp.where(in_word | (jnp.arange(_WORD_BYTES) == 0), window, 0)
+    ends = jnp.where(_between(window, "a", "z"), _WORD_BYTES, jnp.arange(_WORD_BYTES)).min(-1)
+    spelling = jnp.where(jnp.arange(_WORD_BYTES) < jnp.maximum(ends, 1)[:, None], window, 0)
     known = _WORDS | {name.lower(): (_NAME, piece) for piece, name in enumerate(names)}
     table = resize(stack_rows([word.encode() for word in known]), _WORD_BYTES).data
     matches = _packed(spelling)[:, None] == _packed(table)

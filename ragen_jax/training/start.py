@@ -56,7 +56,7 @@ def check_resumable(config: ConfigDict, folder: RunFolder) -> None:
 
 
 def initial_actor(experiment: Experiment) -> Params:
-    """The weights that RL starts from. Naive actions are never taught to a pretrained model."""
+    """The weights that RL starts from. A pretrained model has a warm start only on request."""
     config, decoder, mesh = experiment.config, experiment.rollout.decoder, experiment.mesh
     # Training steps fold their own numbers into the seed, and never reach this one.
     weights_key, levels_key = jax.random.split(
@@ -67,7 +67,7 @@ def initial_actor(experiment: Experiment) -> Params:
     else:
         params = load_params(locate_model(config.model.path), decoder, mesh)
     steps, rate = config.warm_start.steps, config.warm_start.learning_rate
-    if steps and (builtin or config.warm_start.actions == "solver"):
+    if steps and (builtin or config.warm_start.actions != "auto"):
         plan = WarmStart(decoder, experiment.demonstrations, experiment.rollout.layout, steps, rate)
         progress = warm_start(plan, params, experiment.codec, levels_key, mesh)
         with tqdm(progress, "warm start", steps, mininterval=1) as bar:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ def warm_start(
     def imitate(state: tuple, codec: Codec, transcripts: Transcripts) -> tuple[tuple, Array]:
         params, moments = state
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            dialogue = _tokenize(plan, codec, constrain(transcripts, "rows"))
+            dialogue = tokenize(plan, codec, constrain(transcripts, "rows"))
             loss, gradients = _gradients(plan, params, dialogue, codec.vocab_size)
         changes, moments = optimizer.update(gradients, moments)
         return (optax.apply_updates(params, changes), moments), loss
@@ -58,7 +58,7 @@ def warm_start(
         yield state[0], loss
 
 
-def _tokenize(plan: WarmStart, codec: Codec, transcripts: Transcripts) -> Dialogue:
+def tokenize(plan: WarmStart, codec: Codec, transcripts: Transcripts) -> Dialogue:
     """Under a window, each turn becomes a row."""
     layout, messages = plan.layout, transcripts.messages
     replies = resize(_each_turn(codec.encode, transcripts.replies), layout.reply)
@@ -105,8 +105,12 @@ def _gradients(
         log_probs, _ = Scorer(plan.decoder, vocab_size, temperature=1.0)(params, sequences)
         return -log_probs.sum() / jnp.maximum(sequences.replies.length.sum(), 1)
 
-    sequences = gather_sequences(
-        dialogue, plan.layout, len(dialogue.openings.length) // plan.arena.rows
-    )
+    layout, rows = plan.layout, len(dialogue.openings.length)
+    if len(plan.arena.tasks) == 1:  # no two rows share a level, but all share the opening
+        opening = dialogue.openings.capacity
+        layout = replace(layout, prefix=opening, own=layout.prefix + layout.own - opening)
+    else:
+        rows //= plan.arena.rows
+    sequences = gather_sequences(dialogue, layout, rows_per_prefix=rows)
     gradients = functools.partial(jax.value_and_grad(loss), params)
     return at_fitting_width(plan.decoder, gradients, sequences)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ragen_jax.algos import advantages
+from ragen_jax.algos import advantages, rewards
 
 
 def ragged_mask(rng, episodes=6, turns=4, tokens=5):
@@ -10,28 +10,68 @@ def ragged_mask(rng, episodes=6, turns=4, tokens=5):
     return np.arange(tokens) < lengths[..., None]
 
 
-def test_grpo_by_hand():
-    # Mean 2 and sample std 2.
-    np.testing.assert_allclose(advantages.grpo(np.array([[0.0, 2.0, 4.0]])), [[-1, 0, 1]], 1e-5)
+@pytest.mark.parametrize(
+    ("estimator", "expected"), [("grpo", [-1, 0, 1]), ("dr_grpo", [-2, 0, 2]), ("rloo", [-3, 0, 3])]
+)
+def test_group_estimators_by_hand(estimator, expected):
+    # Mean 2 and sample std 2; the others' mean is 3 for the first and 1 for the last.
+    found = advantages.BY_GROUP[estimator](np.array([[0.0, 2.0, 4.0]]))
+    np.testing.assert_allclose(found, [expected], 1e-5)
+
+
+def test_gigpo_by_hand():
+    # Totals 1 and 0. State 7 has the returns 0.5, 0 and 0; state 8 is seen once.
+    gains = advantages.gigpo(
+        np.array([[[0, 1.0, 0], [0, 0, 0]]]),
+        np.array([[[7, 8, 7], [7, 7, 7]]]),
+        np.array([[[1, 1, 0], [1, 1, 0]]], bool),
+        gamma=0.5,
+        omega=3.0,
+    )
+    np.testing.assert_allclose(gains, [[[1.5, 0.5, 0], [-1, -1, 0]]], 1e-6)
+
+
+def test_bi_level_gae_by_hand():
+    # The turns return 1 + 0.5 x 4 = 3 and 4, which each token compares with its value.
+    rewards, values = np.array([[[0, 1.0], [4, 0]]]), np.array([[[0.5, 2.0], [1, 9]]])
+    gains = advantages.bi_level_gae(rewards, values, np.array([[[1, 1], [1, 0]]], bool), 1, 1, 0.5)
+    np.testing.assert_allclose(gains, [[[2.5, 1], [3, 0]]])
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        ("identity", [0, 0, 0, 4, 7]),
+        ("mean", [-1, -1, -1, 3, 0]),
+        ("mean_std", [-0.5, -0.5, -0.5, 1.5, 0]),
+    ],
+)
+def test_normalisation_by_hand(method, expected):
+    found = rewards.normalize(np.array([0, 0, 0, 4, 7.0]), np.array([5, 5, 5, 5, 2]), method)
+    np.testing.assert_allclose(found, expected, 1e-5)
+
+
+def test_asym_clip_bounds_outliers_at_minus_one_and_three():
+    found = rewards.normalize(np.array([-9.0, 9, *[0] * 30]), np.zeros(32), "asym_clip")
+    np.testing.assert_allclose(found, [-1, 3, *[0] * 30], atol=1e-6)
 
 
 def test_a_tied_group_scores_exactly_zero():
     returns = np.full((2, 16), 10.9, np.float32)
     returns[1, 0] = np.nextafter(returns[1, 0], 11)  # the same rewards, summed in another order
-    assert not advantages.grpo(returns).any()
-    assert not advantages.group_std(returns).any()
+    assert not any(estimator(returns).any() for estimator in advantages.BY_GROUP.values())
+    assert not rewards.group_std(returns).any()
 
 
 def test_group_std_is_the_sample_std():
     returns = np.random.default_rng(0).normal(size=(5, 7))
-    np.testing.assert_allclose(advantages.group_std(returns), returns.std(-1, ddof=1), 1e-5)
+    np.testing.assert_allclose(rewards.group_std(returns), returns.std(-1, ddof=1), 1e-5)
 
 
 def test_gae_steps_across_observations_by_hand():
     mask = np.array([[[1, 0], [1, 1], [0, 0]]], bool)
     values = np.array([[[0.5, 9], [0.25, 1], [9, 9]]])
-    rewards = advantages.on_last_token(np.array([2.0]), mask)
-    np.testing.assert_array_equal(rewards, [[[0, 0], [0, 2], [0, 0]]])
+    rewards = np.array([[[0, 0], [0, 2.0], [0, 0]]])
     # The errors are -0.375, 0.25 and 1, and each step back weighs a quarter.
     expected = [[[-0.25, 0], [0.5, 1], [0, 0]]]
     np.testing.assert_allclose(advantages.gae(rewards, values, mask, 0.5, 0.5), expected)

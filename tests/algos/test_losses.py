@@ -26,7 +26,7 @@ def test_surrogate_by_hand(ratio, advantage, expected, clipped):
 @pytest.mark.parametrize("log_ratio", [-1e4, 1e4])
 def test_extreme_ratios_stay_finite(log_ratio):
     def total(x):
-        return losses.clipped_surrogate(x, -1.0, 0.2, 0.2)[0] + losses.kl_k3(x, 0.0)
+        return losses.clipped_surrogate(x, -1.0, 0.2, 0.2)[0] + losses.kl(x, 0.0, "k3")
 
     assert np.isfinite(jax.value_and_grad(total)(log_ratio)).all()
 
@@ -37,9 +37,15 @@ def test_value_error_by_hand():
     np.testing.assert_allclose(errors, [1.125, 4.5])
 
 
-def test_k3_averages_to_the_kl_divergence():
+def test_kl_estimators_by_hand():
+    found = [losses.kl(-1.0, -3.0, estimator) for estimator in ("k1", "k2", "k3")]
+    np.testing.assert_allclose(found, [2, 2, math.exp(-2) + 1], 1e-6)
+
+
+@pytest.mark.parametrize("estimator", ["k1", "k3"])
+def test_estimates_average_to_the_kl_divergence(estimator):
     policy, reference = np.random.default_rng(0).dirichlet(np.ones(6), 2)
-    estimate = policy @ losses.kl_k3(np.log(policy), np.log(reference))
+    estimate = policy @ losses.kl(np.log(policy), np.log(reference), estimator)
     assert estimate == pytest.approx(policy @ np.log(policy / reference), rel=1e-5)
 
 

@@ -16,6 +16,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ragen_jax.cli.main import main
+from ragen_jax.diagnostics.information import REGIMES
 from ragen_jax.training import console
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +33,7 @@ SMALL = {
     "eval.tags": "Bandit",
     "eval.groups": 8,
     "algorithm.kl_coef": 0.1,
+    "diagnostics.collapse_every": 2,
     "mesh.data": 1,
 }
 
@@ -46,8 +48,7 @@ def records(workdir):
     return [{k: v for k, v in json.loads(line).items() if k != "time/step"} for line in lines]
 
 
-def checkpoint(workdir, step):
-    parts = ("actor", "critic", "optimizer")
+def checkpoint(workdir, step, parts=("actor", "critic", "optimizer", "watch")):
     return [ocp.PyTreeCheckpointer().restore(workdir / f"checkpoints/{step}/{x}") for x in parts]
 
 
@@ -97,11 +98,11 @@ def test_metrics_reach_both_logs(workdir):
 
 
 def test_a_stopped_and_resumed_run_equals_an_unbroken_one(finished, tmp_path, monkeypatch):
-    def interrupt(bar, step, metrics):
+    def interrupt(progress, step, metrics, watch):
         if step == 1:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(console, "progress", interrupt)
+    monkeypatch.setattr(console.Progress, "show", interrupt)
     assert train(tmp_path) == 130
     assert records(tmp_path)[-1]["step"] == 2
     with (tmp_path / "metrics.jsonl").open("a") as log:  # as a kill after the save leaves it
@@ -109,6 +110,25 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(finished, tmp_path, mo
     assert train(tmp_path) == 0
     assert records(tmp_path) == records(finished[0])
     chex.assert_trees_all_equal(checkpoint(tmp_path, 4), checkpoint(finished[0], 4))
+
+
+def test_diagnostics_are_logged_when_due(workdir):
+    measured = [step for step in records(workdir) if "collapse_trajectory_sample/regime" in step]
+    assert [step["step"] for step in measured] == [1, 2, 4]
+    assert all(step["collapse_trajectory_sample/regime"] in REGIMES for step in measured)
+
+
+def test_an_early_stop_evaluates_saves_and_holds(tmp_path, capsys):
+    # An untaught model writes nothing valid, so every reward ties and no group is kept.
+    changes = {"warm_start.steps": 0, "early_stop.empty_steps": 2, "algorithm.estimator": "rloo"}
+    for _ in range(2):
+        assert train(tmp_path, changes) == 0
+        assert "saved at step 2: no group was kept for 2 steps" in capsys.readouterr().out
+    last = records(tmp_path)[-1]
+    assert last["step"] == 2 and "val/Bandit/success" in last and None not in last.values()
+    assert last["collapse_first_turn_sample/empty_share"] == 1
+    first, second = (checkpoint(tmp_path, step, ["actor"]) for step in (0, 2))
+    chex.assert_trees_all_equal(first, second)
 
 
 def test_a_finished_run_is_left_alone(workdir):
@@ -143,6 +163,9 @@ def assert_refused(status, capsys, *words):
         ({"mesh.data": 3}, ["train.minibatch", "3 devices"]),
         ({"mesh.data": 8}, ["mesh.data=8", "4 cpu"]),
         ({"mesh.tensor": 2}, ["mesh.tensor", "1 KV heads"]),
+        ({"recipe": "starpo-s"}, ["recipe", "starpo_s"]),
+        ({"rollout.window": 2}, ["rollout.window=2", "context_mode=full", "do not combine"]),
+        ({"algorithm.grounding_coef": 0.1}, ["grounding_coef", "checks reasoning"]),
         ({"train.minibatch": 5}, ["train.minibatch", "32 episodes"]),
         ({"rollout.max_context": 12}, ["rollout.max_context=12", "first turn"]),
     ],

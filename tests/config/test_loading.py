@@ -33,6 +33,15 @@ def test_text_is_read_as_the_settings_type():
     assert [read[name] for name in changes] == [0.001, tags, tags, False]
 
 
+def test_a_recipe_sets_its_settings_and_single_settings_override_it():
+    config = apply(load_config("sokoban")[0], {"algorithm.kl_coef": "0.5", "recipe": "starpo"})
+    assert (config.filter.strategy, config.filter.value) == ("top_p", 1.0)
+    assert (config.algorithm.clip_high, config.algorithm.kl_coef) == (0.2, 0.5)
+    config.recipe = "snr"  # as a config file would
+    assert (config.filter.value, config.filter.include_zero) == (0.9, False)
+    assert apply(default_config(), {"recipe": "starpo_s"}) == default_config()
+
+
 def test_a_config_file_may_have_a_bom_and_crlf(tmp_path):
     source = (ROOT / "configs/bandit.py").read_text()
     (tmp_path / "mine.py").write_text(source, encoding="utf-8-sig", newline="\r\n")
@@ -46,6 +55,6 @@ def test_a_mistake_in_a_config_file_names_its_line(tmp_path):
 
 
 def test_the_manual_names_every_setting():
-    manual = (ROOT / "docs/configuration.md").read_text()
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     names = (name for name in flatten(default_config()) if not name.startswith("envs."))
     assert [name for name in names if f"`{name}`" not in manual] == []

@@ -115,7 +115,7 @@ def test_a_finished_episode_does_not_change(late_reply):
     assert (finished.done, finished.success, finished.num_actions) == (True, True, 3)
     later, result = play(COUNTING, *winning, late_reply)
     jax.tree.map(np.testing.assert_array_equal, later, finished)
-    assert not np.any(result)
+    assert not any(map(np.any, jax.tree.leaves(result)))
 
 
 def test_the_hash_follows_the_state():
@@ -230,3 +230,30 @@ def test_prompts_follow_the_settings(tag, settings, rules, present, absent):
 def test_bad_batches_and_rules_are_named(setting):
     with pytest.raises(InputError, match=next(iter(setting))):
         arena_of(CountToThree(), **setting)
+
+
+def test_a_turn_reports_the_actions_that_ran():
+    _, result = play(COUNTING, answer("jump ||  ADD "))
+    assert strings(result.actions) == ["ADD"]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [TAGS["BanditRev"], TAGS["CoordSokoban"], make_env("FrozenLake", success_rate=1)],
+    ids=lambda env: type(env).__name__,
+)
+def test_solver_demonstrations_take_a_shortest_way(env):
+    arena = dataclasses.replace(arena_of(env, groups=32), shows_solutions=True)
+    episodes = reset(arena, keys(32))
+    shortest = jax.jit(arena.solution_lengths)(episodes)
+    for _ in range(5):
+        episodes, result = act(arena, episodes, demonstrate(arena, episodes, keys(32)), keys(32))
+        assert not result.penalty.any()
+    np.testing.assert_array_equal(episodes.success, shortest <= 10)
+    np.testing.assert_array_equal(episodes.num_actions, np.minimum(shortest, 10))
+
+
+def test_solver_demonstrations_need_a_solver():
+    arena = dataclasses.replace(COUNTING, shows_solutions=True)
+    with pytest.raises(InputError, match="CountToThree has no solver"):
+        demonstrate(arena, reset(arena, keys(1)), keys(1))

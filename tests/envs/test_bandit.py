@@ -32,7 +32,8 @@ def test_every_pair_is_shown_in_both_orders():
     texts = jax.device_get(show(keys(400)))
     pairs = [pair.split("/") for pair in env.arms.split(", ")]
     assert len(pairs) >= 12
-    assert set(strings(texts)) == {"\n".join(pair[::order]) for pair in pairs for order in (1, -1)}
+    expected = {"\n- ".join(["Arms:", *pair[::order]]) for pair in pairs for order in (1, -1)}
+    assert set(strings(texts)) == expected
 
 
 def test_unseen_names_are_unseen():

@@ -17,7 +17,7 @@ FIRST_OBSERVATIONS = {
     "SokobanDifferentGridVocab": r"W{6}(\nW[W.GBA@]{4}W){4}\nW{6}",
     "FrozenLake": r"([_OGP]{4}\n){3}[_OGP]{4}",
     "CoordFrozenLake": r"([_OGP]{4}\n){4}Goal: .{6}\nPlayer: .{6}",
-    **dict.fromkeys(["Bandit", "BanditTest", "BanditRev"], r"\w+\n\w+"),
+    **dict.fromkeys(["Bandit", "BanditTest", "BanditRev"], r"Arms:\n- \w+\n- \w+"),
 }
 
 

@@ -85,6 +85,11 @@ def test_rendering():
     assert to_string(render(lake_at(0, 1)._replace(holes=HOLES & False))) == "Holes: none" + pieces
 
 
+def test_the_solver_goes_round_holes():
+    solution = jax.jit(ENV.solve)(lake_at(0, 1))
+    assert strings(solution.actions)[: solution.length] == ["Right", "Down", "Down"]
+
+
 @pytest.mark.parametrize(
     ("player", "reasoning", "favoured"),
     [

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import jax
 import pytest
 
 from ragen_jax.config.loading import apply, load_config
 from ragen_jax.rollout.episode import roll_out
+from ragen_jax.rollout.window import Window
 from ragen_jax.training.experiment import build_experiment
 from ragen_jax.training.start import initial_actor
 
@@ -17,7 +20,7 @@ SETTINGS = {
     "warm_start.learning_rate": 0.02,
     "rollout.max_turns": 3,
     "rollout.max_reply": 14,
-    "rollout.max_context": 200,
+    "rollout.max_context": 320,
     "train.tags": "CoordFrozenLake,Bandit",
     "train.groups": 4,
     "train.group_size": 4,
@@ -28,6 +31,7 @@ SETTINGS = {
     "eval.groups": 4,
     "algorithm.entropy_coef": 0.01,
     "filter.value": 1.0,
+    "diagnostics.collapse_samples": 8,
     "mesh.data": 1,
 }
 
@@ -41,7 +45,7 @@ def experiment():
 @pytest.fixture(scope="session")
 def actor(experiment):
     """Half taught: it writes both valid and invalid replies."""
-    return jax.device_get(initial_actor(experiment))
+    return jax.tree.map(jax.numpy.asarray, jax.device_get(initial_actor(experiment)))
 
 
 @pytest.fixture(scope="session")
@@ -58,3 +62,10 @@ def play(experiment, actor):
 @pytest.fixture(scope="session")
 def played(play):
     return play()
+
+
+@pytest.fixture(scope="session", params=[True, False], ids=["limited_multi_turn", "single_turn"])
+def windowed(request, experiment, play):
+    """The layout of a window of two turns, and the episodes played under it."""
+    layout = replace(experiment.rollout.layout, window=Window(2, as_chat=request.param))
+    return layout, play(replace(experiment.rollout, layout=layout))

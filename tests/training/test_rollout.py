@@ -5,29 +5,16 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import pytest
 
-from ragen_jax.models.heads import language_logits
-from ragen_jax.rollout.sequences import gather_sequences, hidden_states, reply_log_probs
-from ragen_jax.text.span import Tokens, stack_rows, to_list
-
-
-def turns_of(played, episode):
-    """The prompt ids and the reply ids of each turn."""
-    return [
-        [to_list(Tokens(data[episode, turn], length[episode, turn])) for data, length in parts]
-        for parts in [played.dialogue[1:]]
-        for turn in range(played.played[episode].sum())
-    ]
-
-
-def whole_ids(played, episode):
-    """Every id of an episode, and where the sampled ones are."""
-    openings = played.dialogue.openings
-    ids, sampled = to_list(Tokens(openings.data[episode], openings.length[episode])), []
-    for prompt, reply in turns_of(played, episode):
-        ids += prompt + reply
-        sampled += range(len(ids) - len(reply), len(ids))
-    return ids, np.array(sampled)
+from ragen_jax.rollout.planning import plan_layout, survey
+from ragen_jax.rollout.scripted import Transcripts
+from ragen_jax.rollout.sequences import gather_sequences
+from ragen_jax.rollout.window import window_for
+from ragen_jax.text.format import to_string
+from ragen_jax.text.span import stack_rows, take, to_list
+from ragen_jax.training.warm_start import WarmStart, tokenize
+from tests.training.plain import PlainSequences, turns_of, whole_ids
 
 
 def test_the_fixture_has_ragged_episodes_and_both_kinds_of_reply(played):
@@ -35,17 +22,95 @@ def test_the_fixture_has_ragged_episodes_and_both_kinds_of_reply(played):
     assert set(played.turns.valid[played.played]) == {False, True}
 
 
+def assert_recorded_scores_are_plain(experiment, actor, played, windowed):
+    plain = PlainSequences(played, range(len(played.success)), windowed)
+    every = np.asarray(
+        jax.jit(plain.distributions, static_argnums=0)(experiment.learner.scorer, actor)
+    )
+    mask = played.dialogue.replies.mask
+    np.testing.assert_allclose(played.turns.log_probs[mask], plain.chosen(every), atol=1e-4)
+    entropies = -(np.exp(every) * every).sum(-1)
+    np.testing.assert_allclose(played.turns.entropies[mask], entropies, atol=1e-4)
+
+
 def test_cached_decoding_matches_one_plain_forward_pass(experiment, actor, played):
-    episodes = [whole_ids(played, episode) for episode in range(len(played.success))]
-    hidden, _ = jax.jit(experiment.rollout.decoder.run)(actor, stack_rows([e[0] for e in episodes]))
-    logits = np.asarray(language_logits(actor, hidden), float) / experiment.config.train.temperature
-    log_probs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-    for episode, (ids, sampled) in enumerate(episodes):
-        before, mask = log_probs[episode, sampled - 1], played.dialogue.replies.mask[episode]
-        chosen = before[np.arange(len(sampled)), np.array(ids)[sampled]]
-        np.testing.assert_allclose(played.turns.log_probs[episode][mask], chosen, atol=1e-4)
-        entropies = -(np.exp(before) * before).sum(-1)
-        np.testing.assert_allclose(played.turns.entropies[episode][mask], entropies, atol=1e-4)
+    assert_recorded_scores_are_plain(experiment, actor, played, windowed=False)
+
+
+def test_a_windowed_turn_sees_its_own_prompt_and_nothing_else(experiment, actor, windowed):
+    assert_recorded_scores_are_plain(experiment, actor, windowed[1], windowed=True)
+
+
+def test_a_window_shows_the_last_turns(experiment, windowed):
+    (layout, played), tokenizer = windowed, experiment.tokenizer
+    assert played.played.all(1).any()
+    for episode in range(len(played.success)):
+        turns, messages = turns_of(played, episode), take(played.turns.messages, episode)
+        for turn in range(1, len(turns)):
+            before, now = (to_string(take(messages, index)) for index in (turn - 1, turn))
+            (prompt, _), (_, reply) = turns[turn], turns[turn - 1]
+            if layout.window.as_chat:
+                lead, tail = (
+                    tokenizer.encode(f"{x}<|end|><|assistant|><think>") for x in (before, now)
+                )
+                closed = (
+                    reply + tokenizer.encode("<|end|><|user|>")[reply[-1] in tokenizer.eos_ids :]
+                )
+                assert prompt == lead + closed + tail
+            else:
+                pattern = rf"{re.escape(before)}\nYou played: (.+)\n\n{re.escape(now)}<.end.>.*"
+                shown = re.fullmatch(pattern, tokenizer.decode(prompt))
+                assert prompt == tokenizer.encode(shown[0])
+                if played.turns.valid[episode, turn - 1]:
+                    assert all(x in tokenizer.decode(reply) for x in shown[1].split(" || "))
+
+
+@pytest.mark.parametrize("mode", ["limited_multi_turn", "single_turn"])
+def test_under_a_window_the_cache_does_not_grow_with_the_turns(experiment, mode):
+    arena, found = experiment.rollout.arena, survey(experiment.demonstrations, 4)
+
+    def layout(turns, mode):
+        longer = replace(arena, rules=replace(arena.rules, max_turns=turns))
+        window = window_for(mode, 2, turns)
+        return plan_layout(experiment.tokenizer, experiment.codec, longer, found, 10**5, 14, window)
+
+    assert layout(100, mode) == layout(5, mode)
+    assert layout(100, "full").own > 10 * layout(100, mode).own
+
+
+def test_the_warm_start_builds_the_prompts_of_a_rollout(experiment, played):
+    assert_same_prompts(experiment, experiment.rollout.layout, played)
+
+
+def test_the_warm_start_builds_windowed_prompts_too(experiment, windowed):
+    assert_same_prompts(experiment, *windowed)
+
+
+def assert_same_prompts(experiment, layout, played):
+    """Replays the lake episodes whose replies are all valid, and in the tokenizer's own ids."""
+    tokenizer, plan = experiment.tokenizer, WarmStart(None, experiment.rollout.arena, layout, 1, 1)
+    plan = replace(plan, arena=replace(plan.arena, group_size=1))
+    said = [[tokenizer.decode(reply) for _, reply in turns_of(played, e)] for e in range(16)]
+    replayable = [
+        episode
+        for episode in range(8)
+        if played.turns.valid[episode].all()
+        and [reply for _, reply in turns_of(played, episode)]
+        == list(map(tokenizer.encode, said[episode]))
+    ]
+    episode = replayable[0]
+    answers = [
+        re.search("<answer>(.*)</answer>", text)[1].split("||")[:2] for text in said[episode]
+    ]
+    actions = [" || ".join(map(str.strip, answer)) for answer in answers]
+    texts = [stack_rows([x.encode() for x in part], np.uint8) for part in (said[episode], actions)]
+    four = jax.tree.map(lambda x: np.stack([x] * 4), [take(played.turns.messages, episode), *texts])
+    prompts = jax.jit(tokenize, static_argnums=0)(
+        plan, experiment.codec, Transcripts(*four, None)
+    ).prompts
+    prompts = jax.tree.map(lambda x: x.reshape(4 * 3, *x.shape[2:]), prompts)
+    built = [to_list(take(prompts, turn)) for turn in range(3)]
+    assert built == [prompt for prompt, _ in turns_of(played, episode)]
 
 
 def test_the_trainer_finds_the_samplers_log_probs(experiment, actor, played):
@@ -53,9 +118,7 @@ def test_the_trainer_finds_the_samplers_log_probs(experiment, actor, played):
 
     @jax.jit
     def score(dialogue):
-        sequences = gather_sequences(dialogue, experiment.rollout.layout, rows_per_prefix=4)
-        hidden = hidden_states(scorer.decoder, actor, sequences)
-        return reply_log_probs(actor, hidden, sequences, scorer.vocab_size, scorer.temperature)
+        return scorer(actor, gather_sequences(dialogue, experiment.rollout.layout, 4))
 
     np.testing.assert_allclose(score(played.dialogue), played.turns[:2], atol=1e-4)
 
@@ -76,7 +139,8 @@ def test_episodes_read_as_chats_and_replies_end_at_the_first_stop(experiment, pl
             assert len(reply) == cap or re.search(r"</answer>|<\|end\|>", tokenizer.decode(reply))
             if index:
                 last = turns_of(played, episode)[index - 1][1][-1]
-                assert re.search(rf"^[^|]*<\|end\|>{turn}$", tokenizer.decode([last, *prompt]))
+                joint = tokenizer.decode([last, *prompt])
+                assert re.search(rf"<\|end\|>{turn}$", joint) and joint.count("<|end|>") == 2
 
 
 def test_a_group_shares_its_start_but_not_its_samples(played):

@@ -1,18 +1,21 @@
-import functools
 from dataclasses import replace
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from ragen_jax.models.heads import language_logits
+from ragen_jax.algos.losses import token_weights
+from ragen_jax.rollout.sequences import gather_sequences
 from ragen_jax.sharding import make_mesh, weight_shardings
-from ragen_jax.text.span import stack_rows
+from ragen_jax.training.batch import accumulate_gradients, arrange, measure_targets
+from ragen_jax.training.gradient_analysis import analyze_gradients
+from ragen_jax.training.selection import select
 from ragen_jax.training.step import make_step
-from ragen_jax.training.update import minibatch_gradients, prepare_batch, update
-from tests.training.test_rollout import whole_ids
+from ragen_jax.training.update import update
+from tests.training.plain import PlainSequences
 
 KEPT = np.array([True, False, True, True])
 
@@ -40,13 +43,17 @@ def trainable(experiment, actor):
 
 
 def gradients(learner, trainable, batch, frozen=None, mesh=(1, 1, 1)):
-    mesh = make_mesh(*mesh)
+    mesh, goal = make_mesh(*mesh), learner.objective
 
     @jax.jit
     def run(trainable, frozen, batch):
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            prepared = prepare_batch(learner, trainable, frozen, batch, KEPT)
-            return minibatch_gradients(learner, trainable, prepared, 0)[0]
+            chosen = select(goal, learner.filter, learner.group_tasks, batch)._replace(kept=KEPT)
+            batch = arrange(batch, chosen, np.array([0, 2, 3, 1]))
+            targets = measure_targets(learner, trainable, frozen or {}, batch)
+            weights = token_weights(batch.mask, goal.aggregation)
+            inputs = batch.dialogue, targets, weights, goal.coefficients
+            return accumulate_gradients(learner, trainable, *inputs)[0]
 
     placed = jax.device_put(trainable, weight_shardings(mesh, trainable))
     return jax.device_get(run(placed, frozen, batch))
@@ -55,17 +62,17 @@ def gradients(learner, trainable, batch, frozen=None, mesh=(1, 1, 1)):
 def plain_gradients(learner, trainable, batch, reference=None):
     """The loss as the papers write it, on whole sequences: no prefix, micro-batch or filter."""
     goal, episodes = learner.objective, np.flatnonzero(KEPT.repeat(4))
-    ids, sampled = zip(*(whole_ids(batch, episode) for episode in episodes), strict=True)
-    counts, tokens = np.array(list(map(len, sampled))), stack_rows(ids)
-    row, column = np.arange(len(ids)).repeat(counts), np.concatenate(sampled)
-    old = batch.turns.log_probs[episodes][batch.dialogue.replies.mask[episodes]]
+    plain = PlainSequences(batch, episodes, learner.layout.window is not None)
+    mask = batch.dialogue.replies.mask[episodes]
+    row, counts = np.nonzero(mask)[0], np.sum(mask, (1, 2))
+    old = batch.turns.log_probs[episodes][mask]
 
     def hidden(params):
-        return learner.scorer.decoder.run(params, tokens)[0][row, column - 1]
+        return plain.hidden(learner.scorer, params)
 
     def policy(params):
-        every = jax.nn.log_softmax(language_logits(params, hidden(params)) / 0.8)
-        return every[np.arange(len(row)), tokens.data[row, column]], every
+        every = plain.distributions(learner.scorer, params)
+        return plain.chosen(every), every
 
     def loss(trainable):
         log_probs, every = policy(trainable["actor"])
@@ -130,7 +137,11 @@ def test_a_separate_critic_gives_the_plain_gradients(experiment, actor, trainabl
 
 def test_grpo_with_kl_gives_the_plain_gradients(experiment, actor, trainable, batch):
     goal = replace(
-        experiment.learner.objective, critic=None, kl_coef=0.5, aggregation="seq-mean-token-mean"
+        experiment.learner.objective,
+        estimator="grpo",
+        critic=None,
+        kl_coef=0.5,
+        aggregation="seq-mean-token-mean",
     )
     learner, trainable = replace(experiment.learner, objective=goal), {"actor": trainable["actor"]}
     assert_same_gradients(
@@ -139,43 +150,108 @@ def test_grpo_with_kl_gives_the_plain_gradients(experiment, actor, trainable, ba
     )
 
 
-class TestWholeUpdate:
-    @pytest.fixture(scope="class")
-    def state(self, experiment, actor):
-        return jax.device_get(experiment.learner.optimizer.initial_state(actor, "head"))
+def test_a_window_gives_the_plain_gradients_and_counts_episodes(experiment, trainable, windowed):
+    layout, played = windowed
+    goal = replace(experiment.learner.objective, aggregation="seq-mean-token-mean")
+    inputs = replace(experiment.learner, layout=layout, objective=goal), trainable
+    batch = with_returns(played, np.random.default_rng(0).normal(size=16))
+    assert_same_gradients(gradients(*inputs, batch), plain_gradients(*inputs, batch))
 
-    @pytest.fixture(scope="class")
-    def run(self, experiment, state):
-        learner = replace(experiment.learner, keep_share=0.5, keep_tied=False, minibatch=8)
-        return functools.partial(jax.jit(update, static_argnums=0), learner, state, {})
 
-    def test_dropped_groups_have_no_effect_and_cost_no_adam_step(self, run, state, played):
-        spread = np.tile([0.0, 1.0, 2.0, 3.0], 4)
-        first, metrics = run(with_returns(played, spread * np.repeat([1, 5, 2, 7], 4)))
-        second, _ = run(with_returns(played, spread * np.repeat([-3, 5, 0, 7], 4)))
-        chex.assert_trees_all_equal(first, second)
-        assert metrics["kept_groups"] == 0.5 and metrics["log_prob_gap"] < 1e-5
-        assert first.moments["actor"][1][0].count == 1
-        assert (
-            first.trainable["actor"]["embedding"] != state.trainable["actor"]["embedding"]
-        ).any()
+def test_gradient_analysis_sorts_groups_by_reward_spread(experiment, actor, trainable, played):
+    goal = replace(experiment.learner.objective, estimator="dr_grpo", critic=None)
+    learner = replace(experiment.learner, objective=goal, group_size=2, group_tasks=(0,) * 8)
+    spreads = np.array([3, 0, 6, 0, 1, 5, 2, 4])
+    batch = with_returns(played, np.outer(spreads, [0, 2**0.5]).ravel())
+    moved = {"actor": trainable["actor"]}
+    found = jax.jit(analyze_gradients, static_argnums=0)(
+        learner, moved, {"reference": actor}, batch
+    )
+    stds = [found[f"bucket_{bucket}/reward_std"] for bucket in range(1, 7)]
+    np.testing.assert_allclose(stds, [0, 1, 2, 3.5, 5, 6], 1e-5)
+    assert found["bucket_1/task"] == 0 < min(found["bucket_1/entropy"], found["bucket_1/kl"])
 
-    def test_with_nothing_kept_nothing_changes(self, run, state, played):
-        after, metrics = run(with_returns(played, 10.9))
-        chex.assert_trees_all_equal(after, state)
-        chex.assert_tree_all_finite(metrics)
+    plain = PlainSequences(batch, [4, 5], windowed=False)  # the last bucket
 
-    def test_a_non_finite_update_is_skipped_and_counted(self, run, state, batch):
-        log_probs = np.full_like(batch.turns.log_probs, np.nan)
-        after, metrics = run(batch._replace(turns=batch.turns._replace(log_probs=log_probs)))
-        chex.assert_trees_all_equal(after, state)
-        assert metrics["skipped"] == 1
+    def entropy(params):
+        every = plain.distributions(learner.scorer, params)
+        return -(jnp.exp(every) * every).sum(-1).mean()
+
+    expected = optax.tree.norm(jax.jit(jax.grad(entropy))(moved["actor"]))
+    assert found["bucket_6/entropy"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.fixture(scope="module")
+def state(experiment, actor):
+    return experiment.learner.optimizer.initial_state(actor, "head")
+
+
+@pytest.fixture(scope="module")
+def run(experiment):
+    """One whole update that keeps half of the groups."""
+
+    def run(state, played, **changes):
+        half = replace(experiment.learner.filter, value=0.5)
+        learner = replace(experiment.learner, filter=half, minibatch=8, **changes)
+        return jax.jit(update, static_argnums=0)(learner, state, {}, played)
+
+    return run
+
+
+def test_dropped_groups_have_no_effect_and_cost_no_adam_step(run, state, played):
+    spread = np.tile([0.0, 1.0, 2.0, 3.0], 4)
+    first, metrics = run(state, with_returns(played, spread * np.repeat([1, 5, 2, 7], 4)))
+    second, _ = run(state, with_returns(played, spread * np.repeat([-3, 5, 0, 7], 4)))
+    chex.assert_trees_all_equal(first, second)
+    assert metrics["kept_groups"] == 0.5 and metrics["log_prob_gap"] < 1e-5
+    assert first.moments["actor"][1][0].count == 1
+    assert (first.trainable["actor"]["embedding"] != state.trainable["actor"]["embedding"]).any()
+
+
+def test_tied_rewards_change_nothing(run, state, played):
+    after, metrics = run(state, with_returns(played, 10.9))
+    chex.assert_trees_all_equal(after, state)
+    chex.assert_tree_all_finite(metrics)
+    assert metrics["kept_groups"] == metrics["updates"] == 0
+
+
+def test_a_non_finite_update_is_skipped_and_counted(run, state, batch):
+    log_probs = np.full_like(batch.turns.log_probs, np.nan)
+    after, metrics = run(state, batch._replace(turns=batch.turns._replace(log_probs=log_probs)))
+    chex.assert_trees_all_equal(after, state)
+    assert metrics["skipped"] == 1
+
+
+def test_online_k_is_k_updates_each_from_the_policy_before_it(experiment, run, state, batch):
+    once, _ = run(state, batch, epochs=2, online_k=1)
+    scorer = experiment.learner.scorer
+    sequences = gather_sequences(batch.dialogue, experiment.rollout.layout, 4)
+    log_probs, _ = jax.jit(scorer)(once.trainable["actor"], sequences)
+    rescored = batch._replace(turns=batch.turns._replace(log_probs=np.asarray(log_probs)))
+    twice, _ = run(once, rescored, epochs=2, online_k=1)
+    together, metrics = run(state, batch, epochs=2, online_k=2)
+    assert metrics["updates"] == together.moments["actor"][1][0].count == 4
+    assert_same_gradients(together.moments["actor"][1][0].mu, twice.moments["actor"][1][0].mu)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shares"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 0.8, 0.2, 0.2]),
+        ("cosine", [0.5, 1, 0.6 + 0.4 * 0.5**0.5, 0.2, 0.2]),
+    ],
+)
+def test_schedules_by_hand(experiment, schedule, shares):
+    settings = {"schedule": schedule, "warmup_steps": 1, "decay_steps": 4, "final_share": 0.2}
+    optimizer = replace(experiment.learner.optimizer, **settings)
+    np.testing.assert_allclose(optimizer.rate_share(np.array([0, 1, 2, 5, 50])), shares, 1e-6)
 
 
 def sharded_step(experiment, actor, mesh):
     state = experiment.learner.optimizer.initial_state(actor, "head")
-    state = jax.device_put(state, weight_shardings(mesh, state))
-    step = make_step(experiment.rollout, experiment.learner, mesh, state)
+    state = jax.device_put(jax.device_get(state), weight_shardings(mesh, state))
+    step = make_step(experiment.rollout, experiment.learner, experiment.diagnostics, mesh, state)
     return step, (state, {}, experiment.codec, jax.random.key(0))
 
 
@@ -189,7 +265,9 @@ def test_the_step_lowers_for_accelerators(experiment, actor, platform):
 
 def test_a_sharded_step_keeps_weights_and_moments_split(experiment, actor):
     step, arguments = sharded_step(experiment, actor, make_mesh(1, 2, 2))
-    state, metrics = step(*arguments)
+    state, report = step(*arguments)
+    chex.assert_tree_all_finite(report)
+    metrics = report["train"]
     assert state.step == 1 and metrics["grad_norm"] > 0 and metrics["log_prob_gap"] < 1e-5
     for tree in (state.trainable["actor"], state.moments["actor"][1][0].nu):
         for name in ("query", "out", "gate", "down"):

@@ -1,0 +1,51 @@
+"""Episodes as whole sequences of ids, run with no cache, prefix or micro-batch."""
+
+import jax
+import numpy as np
+
+from ragen_jax.models.heads import language_logits
+from ragen_jax.text.span import Tokens, stack_rows, to_list
+
+
+def turns_of(played, episode):
+    """The prompt ids and the reply ids of each turn."""
+    parts = played.dialogue.prompts, played.dialogue.replies
+    return [
+        [to_list(Tokens(data[episode, turn], length[episode, turn])) for data, length in parts]
+        for turn in range(played.played[episode].sum())
+    ]
+
+
+def whole_ids(played, episode, turns=None):
+    """The ids of the opening and the turns, and where the sampled ones are."""
+    openings = played.dialogue.openings
+    ids, sampled = to_list(Tokens(openings.data[episode], openings.length[episode])), []
+    for prompt, reply in turns or turns_of(played, episode):
+        ids += prompt + reply
+        sampled += range(len(ids) - len(reply), len(ids))
+    return ids, np.array(sampled)
+
+
+class PlainSequences:
+    """Results have one entry for each sampled token, in order."""
+
+    def __init__(self, played, episodes, windowed):
+        rows = [
+            whole_ids(played, episode, turns)
+            for episode in episodes
+            for turns in ([[turn] for turn in turns_of(played, episode)] if windowed else [None])
+        ]
+        ids, sampled = zip(*rows, strict=True)
+        self.tokens, self.column = stack_rows(ids), np.concatenate(sampled)
+        self.row = np.arange(len(ids)).repeat(list(map(len, sampled)))
+
+    def hidden(self, scorer, params):
+        return scorer.decoder.run(params, self.tokens)[0][self.row, self.column - 1]
+
+    def distributions(self, scorer, params):
+        logits = language_logits(params, self.hidden(scorer, params))
+        return jax.nn.log_softmax(logits / scorer.temperature)
+
+    def chosen(self, distributions):
+        targets = self.tokens.data[self.row, self.column]
+        return distributions[np.arange(len(self.row)), targets]

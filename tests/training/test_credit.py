@@ -1,0 +1,255 @@
+"""Every pair of options, from rewards to advantages, against a plain loop on ragged batches."""
+
+import dataclasses
+import itertools
+import random
+
+import jax
+import numpy as np
+import pytest
+
+from ragen_jax import InputError
+from ragen_jax.algos import filters, losses, rewards
+from ragen_jax.config.combinations import CONFLICTS, check_combinations
+from ragen_jax.config.defaults import default_config
+from ragen_jax.config.loading import apply, flatten
+from ragen_jax.rollout.window import window_for
+from ragen_jax.training.experiment import build_learner
+from ragen_jax.training.objective import Baselines, estimate_targets
+from ragen_jax.training.selection import select
+from ragen_jax.training.update import update
+
+OPTIONS = {
+    "algorithm.estimator": ["gae", "bi_level_gae", "grpo", "dr_grpo", "rloo", "gigpo"],
+    "algorithm.critic": ["head", "separate"],
+    "algorithm.turn_scores": [False, True],
+    "algorithm.normalize": list(rewards.NORMALIZATIONS),
+    "algorithm.normalize_over": ["group", "tag", "batch"],
+    "algorithm.grounding_coef": [0.0, 0.5],
+    "algorithm.kl_coef": [0.0, 0.1],
+    "algorithm.kl_estimator": list(losses.KL_ESTIMATORS),
+    "algorithm.kl_in": ["loss", "reward"],
+    "algorithm.aggregation": list(losses.AGGREGATIONS),
+    "filter.strategy": [*filters.STRATEGIES, "soft"],
+    "filter.score": list(filters.SCORES),
+    "filter.type": list(filters.FILTER_TYPES),
+    "filter.include_zero": [False, True],
+    "filter.top_p_mode": list(filters.TOP_P_MODES),
+    "filter.loss_scaling": list(filters.SCALINGS),
+    "rollout.context_mode": ["full", "limited_multi_turn", "single_turn"],
+    "train.epochs": [1, 2],
+    "train.online_k": [1, 2],
+    "optimizer.schedule": ["constant", "linear", "cosine"],
+}
+FIXED = {"train.group_size": 4, "train.minibatch": 8, "algorithm.gamma": 0.9, "algorithm.lam": 0.8}
+DEFAULTS = flatten(default_config()) | FIXED
+
+
+def conflicts(choice):
+    settings = DEFAULTS | choice
+    return any(all(settings[k] in values for k, values in when.items()) for when, _ in CONFLICTS)
+
+
+def pairs_in(choice):
+    return set(itertools.combinations(choice.items(), 2))
+
+
+PAIRS = [
+    ((a, x), (b, y))
+    for a, b in itertools.combinations(OPTIONS, 2)
+    for x, y in itertools.product(OPTIONS[a], OPTIONS[b])
+]
+
+
+def covering_choices():
+    """A few full sets of options that hold every pair outside the table of conflicts."""
+    rng, choices = random.Random(0), []
+    left = dict.fromkeys(pair for pair in PAIRS if not conflicts(dict(pair)))
+    while left:
+        choice = dict(next(iter(left)))
+        for name in (
+            name for name in rng.sample(list(OPTIONS), len(OPTIONS)) if name not in choice
+        ):
+            gains = {
+                value: rng.random()
+                + sum(
+                    ((name, value), x) in left or (x, (name, value)) in left for x in choice.items()
+                )
+                for value in OPTIONS[name]
+                if not conflicts(choice | {name: value})
+            }
+            choice[name] = max(gains, key=gains.get)
+        choices.append({name: choice[name] for name in OPTIONS})
+        left = {pair: None for pair in left if pair not in pairs_in(choices[-1])}
+    return choices
+
+
+def test_the_other_pairs_are_refused_with_a_reason():
+    refused = [dict(pair) for pair in PAIRS if conflicts(dict(pair))]
+    assert len(refused) == 17
+    for choice in refused:
+        with pytest.raises(InputError, match=r"do not combine: \w") as error:
+            check_combinations(apply(default_config(), choice))
+        assert all(f"{name}={value}" in str(error.value) for name, value in choice.items())
+
+
+@pytest.fixture(scope="module")
+def batch(played):
+    rng, turns = np.random.default_rng(0), played.turns
+    return played._replace(
+        turns=turns._replace(
+            rewards=np.float32(rng.normal(size=turns.rewards.shape) * played.played),
+            state_hashes=rng.integers(3, size=turns.rewards.shape, dtype=np.uint32),
+        )
+    )
+
+
+def plain_gae(rewards, values, gamma, lam):
+    gains, later_gain, later_value = [], 0.0, 0.0
+    for reward, value in zip(rewards[::-1], values[::-1], strict=True):
+        later_gain = reward + gamma * later_value - value + gamma * lam * later_gain
+        later_value = value
+        gains.insert(0, later_gain)
+    return np.array(gains)
+
+
+def plain_turn_rewards(goal, batch):
+    found = []
+    for episode, count in enumerate(batch.played.sum(1).tolist()):
+        turns = jax.tree.map(
+            lambda x, episode=episode, count=count: x[episode, :count], batch.turns
+        )
+        true, false, possible = turns.grounding
+        bonus = goal.grounding_coef * (true - false) / np.maximum(possible, 1) / count
+        found.append(turns.rewards + turns.penalties + bonus)
+    return found
+
+
+def plain_scores(settings, batch, turn_rewards):
+    mask = np.asarray(batch.dialogue.replies.mask)
+    measure, _, statistic = settings.score.partition("_")
+    by_episode = {
+        "reward": [x.sum() for x in turn_rewards],
+        "entropy": [
+            x[sampled].mean() for x, sampled in zip(batch.turns.entropies, mask, strict=True)
+        ],
+        "length": mask.sum((1, 2)),
+    }
+    x = np.reshape(by_episode[measure], (4, 4))
+    return {"": x.mean(1), "sum": x.sum(1), "std": x.std(1, ddof=1), "variance": x.var(1, ddof=1)}[
+        statistic
+    ]
+
+
+def plain_advantages(goal, batch, turn_rewards, baselines):
+    """One array of sampled tokens for each turn of each episode, all joined."""
+    lengths = [row[row > 0] for row in batch.dialogue.replies.length]
+    mask = np.asarray(batch.dialogue.replies.mask)
+    if not goal.turn_scores and goal.estimator not in ("bi_level_gae", "gigpo"):
+        size = {"group": 4, "tag": 8, "batch": 16}[goal.normalize_over]
+        x = np.reshape([x.sum() for x in turn_rewards], (-1, size))
+        z = (x - x.mean(1)[:, None]) / x.std(1, ddof=1)[:, None]
+        totals = {
+            "identity": x,
+            "mean": x - x.mean(1)[:, None],
+            "mean_std": z,
+            "asym_clip": z.clip(-1, 3),
+        }
+        totals = totals[goal.normalize].ravel()
+        turn_rewards = [
+            [0] * (len(n) - 1) + [total] for n, total in zip(lengths, totals, strict=True)
+        ]
+
+    by_token = []
+    for episode, counts in enumerate(lengths):
+        tokens = np.zeros(counts.sum())
+        tokens[counts.cumsum() - 1] = turn_rewards[episode]
+        if goal.kl_coef and goal.kl_in == "reward":
+            gap = (baselines.log_probs - baselines.reference_log_probs)[episode][mask[episode]]
+            kl = {"k1": gap, "k2": gap**2 / 2, "k3": np.exp(-gap) - 1 + gap}[goal.kl_estimator]
+            tokens -= goal.kl_coef * kl
+        by_token.append(np.split(tokens, counts.cumsum()[:-1]))
+
+    gains, totals = [], np.array([sum(map(sum, turns)) for turns in by_token])
+    for episode, turns in enumerate(by_token):
+        members = range(episode // 4 * 4, episode // 4 * 4 + 4)
+        above = totals[episode] - totals[members].mean()
+        if goal.critic:
+            values = baselines.values[episode][mask[episode]]
+        if goal.estimator == "gae":
+            gains += [plain_gae(np.concatenate(turns), values, goal.gamma, goal.lam)]
+        elif goal.estimator == "bi_level_gae":
+            values = np.split(values, lengths[episode].cumsum()[:-1])
+            at_ends = [[turn[-1] for turn in part] for part in (turns, values)]
+            returns = plain_gae(*at_ends, goal.turn_gamma, goal.lam) + at_ends[1]
+            for turn, value, end in zip(turns, values, returns, strict=True):
+                gains += [plain_gae([*turn[:-1], end], value, goal.gamma, goal.lam)]
+        elif goal.estimator == "gigpo":
+            returns = {
+                (other, t): sum(
+                    goal.turn_gamma**k * x.sum() for k, x in enumerate(by_token[other][t:])
+                )
+                for other in members
+                for t in range(len(by_token[other]))
+            }
+            states = batch.turns.state_hashes
+            for t, turn in enumerate(turns):
+                alike = [x for place, x in returns.items() if states[place] == states[episode, t]]
+                gains += [[above + returns[episode, t] - np.mean(alike)] * len(turn)]
+        else:
+            others = np.mean([totals[other] for other in members if other != episode])
+            gain = {
+                "grpo": above / totals[members].std(ddof=1),
+                "dr_grpo": above,
+                "rloo": totals[episode] - others,
+            }
+            gains += [[gain[goal.estimator]] * lengths[episode].sum()]
+    gains = np.concatenate(gains)
+    return (gains - gains.mean()) / gains.std(ddof=1) if goal.critic else gains
+
+
+@pytest.mark.parametrize("choice", covering_choices())
+def test_options_combine(experiment, actor, batch, choice):
+    value = 2.0 if choice["filter.strategy"] == "top_k_abs" else 0.6
+    config = apply(default_config(), FIXED | choice | {"filter.value": value})
+    check_combinations(config)
+    learner = build_learner(config, experiment.rollout, experiment.tokenizer.size, experiment.mesh)
+    goal, settings, mask = learner.objective, learner.filter, batch.dialogue.replies.mask
+    values, noise = np.random.default_rng(1).normal(size=(2, *mask.shape)).astype(np.float32)
+    reference = batch.turns.log_probs + noise if goal.kl_coef else None
+    baselines = Baselines(batch.turns.log_probs, values if goal.critic else None, reference)
+
+    chosen = select(goal, settings, learner.group_tasks, batch)
+    turn_rewards = plain_turn_rewards(goal, batch)
+    scores = plain_scores(settings, batch, turn_rewards)
+    if settings.strategy == "soft":
+        np.testing.assert_allclose(chosen.scales, scores / scores.max(), 1e-4)
+    else:
+        kept = filters.select_groups(
+            scores,
+            strategy=settings.strategy,
+            value=value,
+            filter_type=settings.type,
+            include_zero=settings.include_zero,
+            top_p_prob_mode=settings.top_p_mode,
+        )
+        np.testing.assert_array_equal(chosen.kept, kept)
+        scale = {"none": 1, "linear": kept.mean(), "sqrt": kept.mean() ** 0.5}
+        np.testing.assert_allclose(chosen.scales, scale[settings.loss_scaling], 1e-6)
+
+    inputs = chosen.turn_rewards, batch.turns.state_hashes, baselines, mask
+    found = estimate_targets(goal, *inputs, group_size=4).advantages
+    expected = plain_advantages(goal, batch, turn_rewards, baselines)
+    np.testing.assert_allclose(found[mask], expected, atol=1e-4)
+    assert not found[~mask].any()
+
+    # The whole update is traced. Running it for each choice would take minutes of compiling.
+    window = window_for(config.rollout.context_mode, 2, 3)
+    learner = dataclasses.replace(
+        learner, layout=dataclasses.replace(learner.layout, window=window)
+    )
+    state = jax.eval_shape(lambda: learner.optimizer.initial_state(actor, goal.critic))
+    frozen = {"reference": actor} if goal.kl_coef else {}
+    after, metrics = jax.eval_shape(lambda *x: update(learner, *x), state, frozen, batch)
+    assert after == state
+    assert ("kl" in metrics, "value_loss" in metrics) == (bool(goal.kl_coef), bool(goal.critic))
