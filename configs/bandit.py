@@ -16,7 +16,7 @@ TUNED = {
         "rollout.max_context": 80,
         "warm_start.steps": 300,
         "train.steps": 100,
-        "filter.value": 1.0,  # a variance filter would never revisit names that it always gets wrong
+        "filter.value": 1.0,  # a variance filter would drop the names that it always gets wrong
         "optimizer.actor_rate": 3e-4,
         "optimizer.decay_steps": 100,
     },

@@ -11,8 +11,8 @@ TUNED = {
         "rollout.max_context": 144,
         # At -0.1 an invalid reply is cheaper than two actions, and the model learns that.
         "rollout.format_penalty": -0.5,
-        "train.steps": 550,
-        "optimizer.decay_steps": 650,
+        "train.steps": 480,
+        "optimizer.decay_steps": 600,
     },
     "smollm2-135m": {"rollout.max_context": 1024, "train.group_size": 8, "train.steps": 20},
 }

@@ -38,7 +38,7 @@ def test_per_token_measures_by_hand():
     log_probs = np.log([[0.25, 0.01, 9], [0.4, 0.2, 9], [9, 9, 9]])
     found = measure_information(CrossScores(log_probs, np.array([2, 1, 0]), np.arange(3)))
     assert found["mi_estimate"] == pytest.approx(np.log([0.5 / 0.3, 0.2 / 0.3]).mean(), rel=1e-4)
-    assert found["mi_zscore"] == pytest.approx(found["mi_estimate"] / 1e-3, rel=1e-3)
+    assert found["mi_zscore"] == pytest.approx(float(found["mi_estimate"]) / 1e-3, rel=1e-3)
     assert (found["retrieval_accuracy"], found["retrieval_accuracy@2"]) == (0.5, 1)
     assert (found["retrieval_chance_level"], found["retrieval_chance_level@4"]) == (0.5, 1)
 

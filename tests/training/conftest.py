@@ -30,6 +30,7 @@ SETTINGS = {
     "eval.tags": "Bandit",
     "eval.groups": 4,
     "algorithm.entropy_coef": 0.01,
+    "algorithm.lam": 1.0,
     "filter.value": 1.0,
     "diagnostics.collapse_samples": 8,
     "mesh.data": 1,

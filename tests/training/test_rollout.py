@@ -10,7 +10,7 @@ import pytest
 from ragen_jax.rollout.planning import plan_layout, survey
 from ragen_jax.rollout.scripted import Transcripts
 from ragen_jax.rollout.sequences import gather_sequences
-from ragen_jax.rollout.window import window_for
+from ragen_jax.rollout.window import Window, window_for
 from ragen_jax.text.format import to_string
 from ragen_jax.text.span import stack_rows, take, to_list
 from ragen_jax.training.warm_start import WarmStart, tokenize
@@ -78,39 +78,29 @@ def test_under_a_window_the_cache_does_not_grow_with_the_turns(experiment, mode)
     assert layout(100, "full").own > 10 * layout(100, mode).own
 
 
-def test_the_warm_start_builds_the_prompts_of_a_rollout(experiment, played):
-    assert_same_prompts(experiment, experiment.rollout.layout, played)
-
-
-def test_the_warm_start_builds_windowed_prompts_too(experiment, windowed):
-    assert_same_prompts(experiment, *windowed)
-
-
-def assert_same_prompts(experiment, layout, played):
-    """Replays the lake episodes whose replies are all valid, and in the tokenizer's own ids."""
-    tokenizer, plan = experiment.tokenizer, WarmStart(None, experiment.rollout.arena, layout, 1, 1)
-    plan = replace(plan, arena=replace(plan.arena, group_size=1))
-    said = [[tokenizer.decode(reply) for _, reply in turns_of(played, e)] for e in range(16)]
-    replayable = [
-        episode
-        for episode in range(8)
-        if played.turns.valid[episode].all()
-        and [reply for _, reply in turns_of(played, episode)]
-        == list(map(tokenizer.encode, said[episode]))
-    ]
-    episode = replayable[0]
-    answers = [
-        re.search("<answer>(.*)</answer>", text)[1].split("||")[:2] for text in said[episode]
-    ]
-    actions = [" || ".join(map(str.strip, answer)) for answer in answers]
-    texts = [stack_rows([x.encode() for x in part], np.uint8) for part in (said[episode], actions)]
-    four = jax.tree.map(lambda x: np.stack([x] * 4), [take(played.turns.messages, episode), *texts])
-    prompts = jax.jit(tokenize, static_argnums=0)(
-        plan, experiment.codec, Transcripts(*four, None)
-    ).prompts
-    prompts = jax.tree.map(lambda x: x.reshape(4 * 3, *x.shape[2:]), prompts)
-    built = [to_list(take(prompts, turn)) for turn in range(3)]
-    assert built == [prompt for prompt, _ in turns_of(played, episode)]
+@pytest.mark.parametrize(
+    ("window", "last_prompt"),
+    [
+        (None, "<|end|><|user|>C{ask}"),
+        (Window(2, as_chat=True), "B{ask}y<|end|><|user|>C{ask}"),
+        (Window(3, as_chat=False), "A\nYou played: Up\n\nB\nYou played: nothing\n\nC{ask}"),
+        (Window(1, as_chat=False), "C{ask}"),
+    ],
+)
+def test_the_warm_start_teaches_the_prompts_of_each_mode(experiment, window, last_prompt):
+    arena = replace(experiment.rollout.arena, group_size=1)
+    plan = WarmStart(None, arena, replace(experiment.rollout.layout, window=window), 1, 1)
+    turns = [[b"A", b"B", b"C"], [b"x", b"y", b"z"], [b"Up", b"", b"Up"]]
+    texts = jax.tree.map(lambda x: np.stack([x] * 4), [stack_rows(x, np.uint8) for x in turns])
+    dialogue = jax.jit(tokenize, static_argnums=0)(
+        plan, experiment.codec, Transcripts(*texts, None)
+    )
+    prompt, reply = (to_list(take(part, (-1, -1))) for part in dialogue[1:])
+    expected = last_prompt.format(ask="<|end|><|assistant|><think>")
+    assert (prompt, reply) == (
+        experiment.tokenizer.encode(expected),
+        experiment.tokenizer.encode("z"),
+    )
 
 
 def test_the_trainer_finds_the_samplers_log_probs(experiment, actor, played):

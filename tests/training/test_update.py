@@ -178,7 +178,7 @@ def test_gradient_analysis_sorts_groups_by_reward_spread(experiment, actor, trai
         return -(jnp.exp(every) * every).sum(-1).mean()
 
     expected = optax.tree.norm(jax.jit(jax.grad(entropy))(moved["actor"]))
-    assert found["bucket_6/entropy"] == pytest.approx(expected, rel=1e-3)
+    assert found["bucket_6/entropy"] == pytest.approx(float(expected), rel=1e-3)
 
 
 @pytest.fixture(scope="module")
