@@ -83,6 +83,7 @@ def benchmark_config(flags: argparse.Namespace) -> ConfigDict:
         "train.micro_batch": flags.micro_batch,
         "algorithm.estimator": "grpo",
         "filter.value": 1.0,
+        "filter.skip_tied_batch": False,  # replies held to one length may all be invalid
     }
     return apply(load_config("sokoban:qwen2.5-0.5b")[0], settings)
 

@@ -91,6 +91,7 @@ def default_config() -> ConfigDict:
             "top_p_mode": "linear",
             "eps": 0.01,
             "loss_scaling": "none",
+            "skip_tied_batch": True,
         },
         "optimizer": {
             "actor_rate": 1e-6,

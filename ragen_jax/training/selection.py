@@ -24,6 +24,7 @@ class Filter:
     top_p_mode: str
     eps: float
     loss_scaling: str
+    skip_tied_batch: bool
 
 
 class Selection(NamedTuple):
@@ -47,9 +48,10 @@ def select(
     measure, statistic = filters.SCORES[settings.score]
     kept, scales = _keep(settings, statistic(by_group[measure]))
 
-    # With no reward to compare, whitening and Adam would turn noise into a full-size update.
     groups, members = by_group["reward"].shape
-    kept &= rewards.centered(by_group["reward"] if members > 1 else by_episode["reward"]).any()
+    if settings.skip_tied_batch:
+        # With no reward to compare, whitening and Adam would turn noise into a full-size update.
+        kept &= rewards.centered(by_group["reward"] if members > 1 else by_episode["reward"]).any()
 
     if not (objective.turn_scores or objective.estimator in advantages.BY_TURN):
         labels = {
