@@ -52,7 +52,7 @@ class Progress(contextlib.AbstractContextManager):
 
     def __init__(self, step: int, last: int) -> None:
         self._bar = tqdm(None, "train", last, initial=step, mininterval=1)
-        self._regime, self._warned = None, dict.fromkeys(["echo_trap", "template_collapse"], False)
+        self._regime, self._warned = "", dict.fromkeys(["echo_trap", "template_collapse"], False)
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
@@ -65,16 +65,15 @@ class Progress(contextlib.AbstractContextManager):
             self._bar.write(f"Step {step}: {line}")
 
     def _news(self, metrics: Record, watch: Watch) -> Iterator[str]:
-        if rates := validation_success(metrics):
-            listed = ", ".join(f"{tag} {rate:.1%}" for tag, rate in rates.items())
-            yield f"validation success {listed}"
         section = f"{SAMPLES[0]}/"
         first_turn = {
             k.removeprefix(section): x for k, x in metrics.items() if k.startswith(section)
         }
-        if first_turn and first_turn["regime"] != self._regime:
-            self._regime = first_turn["regime"]
-            yield f"regime: {self._regime}"
+        if first_turn:
+            self._regime = f"; regime: {first_turn['regime']}"
+        if rates := validation_success(metrics):
+            listed = ", ".join(f"{tag} {rate:.1%}" for tag, rate in rates.items())
+            yield f"validation success {listed}{self._regime}"
         if self._is_new(metrics, "echo_trap"):
             yield f"Warning: {messages.echo_trap(watch)}"
         if first_turn and self._is_new(metrics, "template_collapse"):

@@ -71,8 +71,9 @@ def test_a_warning_is_printed_once_when_it_begins(capsys):
     with Progress(0, 3) as progress:
         for step, on in enumerate([0, 1, 1], 1):
             alarms = {"alarm/echo_trap": on, "alarm/template_collapse": on}
-            progress.show(step, metrics | alarms, watch)
+            validated = {"val/Bandit/success": 0.5} if step == 1 else {}
+            progress.show(step, metrics | alarms | validated, watch)
     regime, echo, template = capsys.readouterr().out.splitlines()
-    assert regime == "Step 1: regime: template collapse"
+    assert regime == "Step 1: validation success Bandit 50.0%; regime: template collapse"
     assert echo.startswith("Step 2: Warning: Echo Trap: in-group reward std fell from 1 to 0.11")
     assert template.startswith("Step 2: Warning: Template collapse: reasoning holds 0.10 of")
