@@ -88,8 +88,10 @@ def _convert(name: str, value: Any, kind: type) -> Any:
             return tuple(filter(None, (str.strip(one, " '\"") for one in names)))
         if isinstance(value, str):
             return _BOOLEANS[value.lower()] if kind is bool else kind(value)
-        if type(value) is kind or (kind is float and type(value) is int):
-            return kind(value)
+        if type(value) is kind:
+            return value
+        if kind is float and type(value) is int:
+            return float(value)
     except (KeyError, TypeError, ValueError):
         pass
     raise InputError(f"Setting {name} is {value!r}, but must be {_EXPECTED[kind]}.")

@@ -15,7 +15,7 @@ _FALLEN_STD, _FALLEN_ENTROPY, _SPIKE = 0.25, 0.5, 5.0
 _SOLVED = 0.9  # above this success, tied rewards mean that the task is learnt
 _LOW_INFORMATION_CHECKS = 3
 
-Metrics = Mapping[str, Array]
+Metrics = dict[str, Array]
 
 
 class Watch(NamedTuple):

@@ -7,7 +7,7 @@ from ragen_jax.rollout.trajectories import Trajectories
 
 def summarize(trajectories: Trajectories, group_size: int) -> dict[str, float]:
     """`pass@k` is the share of levels solved by at least one of their k = `group_size` episodes."""
-    turns = max(trajectories.played.sum(), 1)
+    turns = max(int(trajectories.played.sum()), 1)
     measures = {
         "success": trajectories.success.mean(),
         "num_actions": trajectories.num_actions.mean(),

@@ -112,11 +112,15 @@ class Decoder(nn.Module):
         # The cache is carried, not scanned over, so that it is updated in place.
         (x, cache), new = layers(
             (constrain(embedding[tokens.data].astype(self.dtype), "rows"), cache),
-            (jnp.arange(shape.layers), prefix and tuple(x.swapaxes(0, 1) for x in prefix[:2])),
+            (
+                jnp.arange(shape.layers),
+                prefix and (prefix.keys.swapaxes(0, 1), prefix.values.swapaxes(0, 1)),
+            ),
             (jnp.cos(angles), jnp.sin(angles), prefix and prefix.length, cache and length.max()),
         )
         hidden = nn.RMSNorm(epsilon=shape.norm_eps, dtype=self.dtype, name="final_norm")(x)
         if cache is None:
+            assert new is not None
             return hidden, Cache(new[0].swapaxes(0, 1), new[1].swapaxes(0, 1), length)
         return hidden, cache._replace(length=length)
 
@@ -128,8 +132,7 @@ class Decoder(nn.Module):
         prefix: Cache | None = None,
         cache: Cache | None = None,
     ) -> tuple[Array, Cache]:
-        hidden, cache = self.apply({"params": params}, tokens, prefix, cache)
-        return hidden, cache  # type: ignore[return-value]
+        return self.apply({"params": params}, tokens, prefix, cache)  # type: ignore[return-value]
 
     @nn.nowrap
     def initial_params(self, key: Array) -> Params:

@@ -12,7 +12,7 @@ IMPOSSIBLE = -1e30  # a logit; finite, so that entropy and its gradient stay fin
 
 
 def language_logits(params: Params, hidden: Float[Array, "*batch width"]) -> Array:
-    table = params.get("unembedding", params["embedding"]).astype(hidden.dtype)
+    table = params["unembedding" if "unembedding" in params else "embedding"].astype(hidden.dtype)
     return project(hidden, table.T)
 
 

@@ -76,7 +76,8 @@ def open_context(
     shared = layout.shared_length(opening_length, first_prompts.length) - opening_length
     prefix = Cache(keys, values, opening_length)
     prefix = prefill(decoder, params, cut(first_prompts, 0, shared), None, prefix, layout.chunk)
-    prefix = Cache(*(x[:, :, :, : layout.prefix] for x in prefix[:2]), prefix.length)
+    keys, values = (x[:, :, :, : layout.prefix] for x in prefix[:2])
+    prefix = Cache(keys, values, prefix.length)
 
     newest = jnp.repeat(cut(first_prompts, shared, shared + 1, 1).data[:, 0], group_size)
     cache = empty_cache(shape, len(newest), layout.own + layout.chunk, dtype)

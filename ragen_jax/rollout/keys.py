@@ -18,7 +18,7 @@ def batch_keys(
         members = jnp.arange(arena.group_size)
         return reset_key, jax.vmap(jax.random.fold_in, (None, 0))(play_key, members)
 
-    reset_keys, episode_keys = jax.vmap(of_group)(first_group + jnp.arange(arena.groups))
+    reset_keys, episode_keys = jax.vmap(of_group)(jnp.arange(arena.groups) + first_group)
     return reset_keys, episode_keys.reshape(-1)
 
 

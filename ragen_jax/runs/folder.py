@@ -53,7 +53,7 @@ class RunFolder:
         fields = _read_json(self.architecture)
         try:
             scaling = fields["rope_scaling"] and RopeScaling(**fields["rope_scaling"])
-            architecture = Architecture(**fields | {"rope_scaling": scaling})
+            architecture = dataclasses.replace(Architecture(**fields), rope_scaling=scaling)
         except (KeyError, TypeError) as error:
             raise InputError(f"{self.architecture} does not describe a model: {error}") from error
         return architecture, Tokenizer.load(self.tokenizer)

@@ -41,7 +41,7 @@ def stack_rows(rows: Sequence[Sequence[int]], dtype: type = np.int32) -> Span:
 
 
 def from_list(values: Sequence[int], dtype: type = np.int32) -> Span:
-    data = np.array(list(values) or [0], dtype)
+    data: np.ndarray = np.array(list(values) or [0], dtype)
     return Span(jnp.asarray(data), jnp.asarray(np.int32(len(values))))
 
 

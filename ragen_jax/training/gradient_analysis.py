@@ -39,7 +39,7 @@ def analyze_gradients(
         return optax.tree.norm(gradients["actor"])
 
     norms = jax.lax.map(norm, jnp.arange(GRADIENT_BUCKETS * len(_TERMS)))
-    metrics = {}
+    metrics: Metrics = {}
     for bucket, row in enumerate(norms.reshape(GRADIENT_BUCKETS, -1)):
         spread = selection.reward_std[order].mean(where=buckets == bucket)
         measured = dict(zip(_TERMS, row, strict=True), reward_std=spread)

@@ -91,10 +91,8 @@ def _run_steps(
         *jax.device_put((experiment.codec, jax.random.key(config.seed.train)), replicated(mesh)),
     )
     # Compiled ahead of time, so a second compilation would be an error and not a silent cost.
-    train_step = make_step(
-        experiment.rollout, experiment.learner, experiment.diagnostics, mesh, state
-    )
-    train_step = train_step.lower(state, *inputs).compile()
+    program = make_step(experiment.rollout, experiment.learner, experiment.diagnostics, mesh, state)
+    train_step = program.lower(state, *inputs).compile()
     console.memory(train_step)
 
     def due(period: int) -> bool:
@@ -137,7 +135,7 @@ def _read_report(diagnostics: Diagnostics, step: int, report: Report) -> Record:
 def _evaluate(
     experiment: Experiment, state: TrainState, show_episode: bool = False
 ) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for evaluator in experiment.evaluators:
         played = evaluator.play(state.trainable["actor"])
         if show_episode and evaluator is experiment.evaluators[0]:

@@ -42,7 +42,7 @@ class Diagnostics:
 
 def make_step(
     rollout: Rollout, learner: Learner, diagnostics: Diagnostics, mesh: Mesh, like: TrainState
-) -> Callable:
+) -> jax.stages.Wrapped:
     """`step(state, frozen, codec, seed) -> (state, report)`; the state passed in is consumed."""
 
     def train_step(
@@ -79,7 +79,7 @@ def _diagnose(
         zeros = jax.tree.map(jnp.zeros_like, compiled.eval_shape())
         return due, jax.lax.cond(due, compiled, lambda: zeros)
 
-    report = {}
+    report: Report = {}
     if diagnostics.collapse_every:
         inputs = learner.scorer, learner.layout, state.trainable["actor"], played, key
         due, samples = if_due(
