@@ -27,6 +27,7 @@ from ragen_jax.config import build
 from ragen_jax.config.loading import apply, load_config
 from ragen_jax.envs.arena import Task
 from ragen_jax.envs.base import Outcome
+from ragen_jax.envs.episode import INVALID_WARNING
 from ragen_jax.envs.sokoban import Sokoban
 from ragen_jax.envs.sokoban.rules import Level
 from ragen_jax.models.huggingface import load_params, locate_model, read_architecture
@@ -99,7 +100,8 @@ def fixed_work(config: ConfigDict, model: Path, mesh: Mesh) -> tuple[Rollout, Co
     rollout, codec = build.build_rollout(config, decoder, tokenizer, arena, found, Sampling())
 
     # The context is as long as these episodes need, as the baseline's tensors are.
-    message = max(len(tokenizer.encode(text)) for texts in found.messages for text in texts)
+    bare = {text.removeprefix(INVALID_WARNING) for texts in found.messages for text in texts}
+    message = max(len(tokenizer.encode(INVALID_WARNING + text)) for text in bare) + 2
     prompt = message + int(codec.before_reply.length + codec.after_reply.length)
     turns = arena.rules.max_turns
     own = 2 + (turns - 1) * prompt + turns * rollout.layout.reply
