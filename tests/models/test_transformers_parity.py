@@ -46,14 +46,13 @@ def largest_logit_difference(folder, ids, mesh):
         return np.abs(np.asarray(forward(params, stack_rows(ids))) - expected).max()
 
 
-def test_real_smollm2(record_property):
+def test_real_smollm2():
     from transformers import AutoTokenizer
 
     folder = locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     chat = [{"role": "user", "content": "The box is at (2, 3).\n#_PXO#\nWhich way do you push?"}]
     encoded = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, return_dict=True)
     difference = largest_logit_difference(folder, [encoded["input_ids"]], make_mesh(1))
-    record_property("logit_difference", difference)
     assert difference < 1e-3
 
 
@@ -67,7 +66,7 @@ def test_real_smollm2(record_property):
     ],
     ids=["qwen2", "qwen3", "llama3"],
 )
-def test_random_checkpoint(tmp_path, record_property, family, settings, tied):
+def test_random_checkpoint(tmp_path, family, settings, tied):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -82,5 +81,4 @@ def test_random_checkpoint(tmp_path, record_property, family, settings, tied):
     ids = np.random.default_rng(0).integers(SMALL["vocab_size"], size=(2, 80)).tolist()
     mesh = make_mesh(1) if tied else make_mesh(1, 2, 2)
     difference = largest_logit_difference(tmp_path, ids, mesh)
-    record_property("logit_difference", difference)
     assert difference < 1e-3
