@@ -8,7 +8,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: train test test-full lint
+.PHONY: train test test-full test-gpu lint
 
 train: .venv/.base
 	$(BIN)/python launch/train.py --config=$(CONFIG) $(ARGS)
@@ -18,6 +18,10 @@ test: .venv/.dev
 
 test-full: .venv/.full
 	$(PYTEST) -m full $(ARGS)
+
+# Install JAX's CUDA build into .venv first.
+test-gpu: .venv/.dev
+	JAX_PLATFORMS=cuda $(BIN)/python -m pytest -m gpu $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

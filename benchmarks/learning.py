@@ -23,7 +23,9 @@ def train(flags: list[str], workdir: Path, seed: int) -> dict[str, float]:
         sys.exit(f"{workdir} exists, and a resumed run cannot be timed. Choose another --output.")
     seeds = [f"--config.seed.train={seed}", f"--config.seed.val={1000 + seed}"]
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, TRAIN, *flags, *seeds, f"--workdir={workdir}"])
+    cold = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}  # compiling is part of the time
+    command = [sys.executable, TRAIN, *flags, *seeds, f"--workdir={workdir}"]
+    process = subprocess.Popen(command, env=cold)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"Training with seed {seed} failed.")

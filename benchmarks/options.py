@@ -9,6 +9,7 @@ from pathlib import Path
 from learning import train
 
 PRESET = Path(__file__).resolve().parents[1] / "configs" / "frozen_lake.py"
+STEPS = 100
 OPTIONS = {
     "ppo": [],
     "grpo": ["algorithm.estimator=grpo"],
@@ -31,17 +32,13 @@ def main() -> None:
     own, flags = parser.parse_known_args()
     rows = []
     for name in own.options:
-        settings = [f"--config.{setting}" for setting in OPTIONS[name]]
+        settings = [f"--config.{setting}" for setting in (f"train.steps={STEPS}", *OPTIONS[name])]
         run = train([f"--config={PRESET}", *settings, *flags], own.output / name, own.seed)
         valid, before, after = (
             run[f"CoordFrozenLake/{x}"] for x in ("valid_before", "before", "after")
         )
-        rows.append(
-            f"| `{name}` | {valid:.1%} | {before:.1%} | {after:.1%} | {run['minutes']:.1f} |"
-        )
-    print(
-        "| option | valid before | before | after | minutes |", "| --- " * 5 + "|", *rows, sep="\n"
-    )
+        rows.append(f"| `{name}` | {valid:.1%} | {before:.1%} | {after:.1%} |")
+    print("| option | valid before RL | before | after |", "| --- " * 4 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

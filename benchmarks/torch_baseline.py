@@ -8,7 +8,7 @@ import copy
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -145,6 +145,21 @@ class TorchBaseline:
         self.optimizer.zero_grad()
         if self.sampler is not self.model:
             self.sampler.load_state_dict(self.model.state_dict())
+
+
+def save_random_qwen(shape: Any, folder: Path) -> None:
+    """`shape` is an `Architecture`."""
+    config = AutoConfig.for_model(
+        "qwen2",
+        vocab_size=shape.vocab_size,
+        hidden_size=shape.width,
+        intermediate_size=shape.mlp_width,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        tie_word_embeddings=shape.tied_head,
+    )
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
 def faster_dtype(model_path: str | Path, device: str = "cpu") -> str:

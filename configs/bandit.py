@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from ragen_jax.config.variants import preset
+from ragen_jax.config.variants import VARIANTS, preset
 
 TASK = {
     "train.tags": ("Bandit",),
@@ -39,8 +39,7 @@ TUNED = {
         "algorithm.kl_coef": 0.02,
         "optimizer.actor_rate": 3.5e-6,
     },
-    "qwen2.5-0.5b": {"rollout.max_reply": 500},
-    "qwen2.5-3b": {"rollout.max_reply": 500},
+    **{name: {"rollout.max_reply": 500} for name in VARIANTS if name.startswith("qwen")},
 }
 
 

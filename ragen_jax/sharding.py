@@ -1,11 +1,13 @@
 """The device mesh, and the one table that says which array axis goes on which mesh axis."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool, Int
 
 from ragen_jax.errors import InputError
 
@@ -22,7 +24,7 @@ RULES: dict[str, tuple[str, ...]] = {
 }
 
 # The trailing axes of each weight, by the end of its path. Other weights are replicated.
-WEIGHT_AXES: dict[str, tuple[str, ...]] = {
+WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
     "embedding": ("vocab", "width"),
     "unembedding": ("vocab", "width"),
     "query/kernel": ("width", "heads"),
@@ -35,6 +37,8 @@ WEIGHT_AXES: dict[str, tuple[str, ...]] = {
     "gate/kernel": ("width", "mlp"),
     "up/kernel": ("width", "mlp"),
     "down/kernel": ("mlp", "width"),
+    "lora_a": ("width", None),
+    "lora_b": (None, "width"),
 }
 
 
@@ -43,7 +47,9 @@ def make_mesh(data: int = -1, fsdp: int = 1, tensor: int = 1) -> Mesh:
     devices = jax.devices()
     sizes = [data, fsdp, tensor]
     fixed = math.prod(size for size in sizes if size != -1)
-    if sizes.count(-1) > 1 or fixed > len(devices) or (-1 in sizes and len(devices) % fixed):
+    fits = len(devices) % fixed == 0 if -1 in sizes else fixed <= len(devices)
+    leaves_a_host_out = jax.process_count() > 1 and -1 not in sizes and fixed < len(devices)
+    if sizes.count(-1) > 1 or not fits or leaves_a_host_out:
         raise InputError(
             f"mesh.data={data}, mesh.fsdp={fsdp}, mesh.tensor={tensor} does not fit the "
             f"{len(devices)} {devices[0].platform} device(s) here. Choose sizes whose product "
@@ -82,9 +88,56 @@ def constrain(tree: PyTree, *axes: str | None) -> PyTree:
     )
 
 
-def _weight_partition(mesh: Mesh | AbstractMesh, path: Any, weight: Any) -> PartitionSpec:
+def on_each_device(function: Callable[..., Array], inputs: Sequence[Array], *axes: str) -> Array:
+    """Runs a kernel that XLA cannot split on each device's part. Its result is like input 0."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return function(*inputs)
+    specs = tuple(_partition(mesh, x.shape, axes) for x in inputs)
+    return jax.shard_map(function, in_specs=specs, out_specs=specs[0], check_vma=False)(*inputs)
+
+
+def row_shards() -> int:
+    """How many ways the current mesh splits rows."""
+    return shard_count(jax.sharding.get_abstract_mesh(), "rows")
+
+
+def by_shard(x: Array) -> Array:
+    """`[rows, ...]` as `[shard, row, ...]`."""
+    return x.reshape(1 if len(x) % row_shards() else row_shards(), -1, *x.shape[1:])
+
+
+class Subset(NamedTuple):
+    """As many rows from each shard as from any other, so that no row changes its device."""
+
+    index: Int[Array, "shard count"]  # within the shard
+
+    @staticmethod
+    def covering(wanted: Bool[Array, " rows"], count: int) -> "Subset":
+        return Subset(constrain(jnp.argsort(~by_shard(wanted), 1, stable=True)[:, :count], "rows"))
+
+    def on_shards(self, function: Callable[..., Array], whole: Array, *parts: Array) -> Array:
+        """Joins `function(rows, index, *chosen rows)` of each shard along the rows."""
+        whole, *split = (x.reshape(len(self.index), -1, *x.shape[1:]) for x in (whole, *parts))
+        results = jax.vmap(function)(whole, self.index, *split)
+        return results.reshape(-1, *results.shape[2:])
+
+    def take(self, whole: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: self.on_shards(lambda own, at: own[at], x), whole)
+
+    def put(self, whole: PyTree, part: PyTree) -> PyTree:
+        def place(own: Array, at: Array, new: Array) -> Array:
+            return own.at[at].set(new, unique_indices=True)
+
+        return jax.tree.map(lambda x, new: self.on_shards(place, x, new), whole, part)
+
+
+def _weight_partition(
+    mesh: Mesh | AbstractMesh, path: Any, weight: Any, gathered: bool = False
+) -> PartitionSpec:
     name = jax.tree_util.keystr(path, simple=True, separator="/")
     axes = next((axes for end, axes in WEIGHT_AXES.items() if f"/{name}".endswith(f"/{end}")), ())
+    axes = tuple(None if gathered and axis == "width" else axis for axis in axes)
     return _partition(mesh, weight.shape, (None,) * (weight.ndim - len(axes)) + axes)
 
 
@@ -92,6 +145,24 @@ def weight_shardings(mesh: Mesh, tree: PyTree) -> PyTree:
     """Shardings for any tree that holds weights; optimizer moments follow their weights."""
     return jax.tree.map_with_path(
         lambda path, weight: NamedSharding(mesh, _weight_partition(mesh, path, weight)), tree
+    )
+
+
+def constrain_weights(tree: PyTree, *, gathered: bool = False) -> PyTree:
+    """Pins weights to the current mesh. `gathered` undoes their split over `fsdp`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return tree
+    specs = jax.tree.map_with_path(lambda *leaf: _weight_partition(mesh, *leaf, gathered), tree)
+    return jax.lax.with_sharding_constraint(tree, specs)
+
+
+def placed_like(mesh: Mesh, tree: PyTree) -> PyTree:
+    """The shapes, types and shardings of a tree of weights, without the weights."""
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        tree,
+        weight_shardings(mesh, tree),
     )
 
 

@@ -1,13 +1,16 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 
 # Set before JAX starts: never probe for accelerators, and simulate devices for the mesh tests.
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # Tests compile much and compute little, so they ask XLA for no optimisation.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+_COMPILED = tempfile.TemporaryDirectory()
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ragen_jax.cli import evaluate, train
+from ragen_jax.cli import evaluate, runtime, train
 from ragen_jax.errors import InputError
 
 _COMMANDS = {"train": train, "eval": evaluate}
@@ -26,11 +26,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             allow_abbrev=False,
         )
         module.add_flags(command)
+        runtime.add_flags(command)
     try:
         rest, overrides = _split_overrides(sys.argv[1:] if arguments is None else arguments)
         flags = parser.parse_args(rest)
         warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-        return _COMMANDS[flags.command].run(flags, overrides)
+        with runtime.started(flags):
+            return _COMMANDS[flags.command].run(flags, overrides)
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Mapping
 
+from ragen_jax.errors import InputError
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -12,13 +14,41 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="a config file or a preset's name, as in configs/sokoban.py or bandit:smollm2-135m",
     )
     parser.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/CONFIG)")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--profile", action="store_true", help="save an XProf trace of one step")
+    mode.add_argument(
+        "--dry_run",
+        action="store_true",
+        help="show an episode, the sharding and the memory needed, without weights or training",
+    )
+    parser.add_argument(
+        "--devices", type=int, metavar="N", help="with --dry_run: simulate N devices on the CPU"
+    )
 
 
 def run(flags: argparse.Namespace, overrides: Mapping[str, str]) -> int:
     from ragen_jax.config.loading import apply, load_config
     from ragen_jax.runs.folder import RunFolder
+    from ragen_jax.training.dry_run import dry_run
     from ragen_jax.training.loop import train
 
+    if flags.devices is not None:
+        _simulate_devices(flags)
     config, name = load_config(flags.config)
-    ending = train(apply(config, overrides), RunFolder(flags.workdir or f"runs/{name}"))
+    apply(config, overrides)
+    if flags.dry_run:
+        dry_run(config)
+        return 0
+    ending = train(config, RunFolder(flags.workdir or f"runs/{name}"), profile=flags.profile)
     return 130 if ending.interrupted else 0
+
+
+def _simulate_devices(flags: argparse.Namespace) -> None:
+    import jax
+
+    if not flags.dry_run or flags.distributed or flags.coordinator:
+        raise InputError("--devices is for --dry_run on one host. Training uses the real devices.")
+    if flags.devices < 1:
+        raise InputError(f"--devices is {flags.devices}, but must be at least 1.")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", flags.devices)

@@ -1,19 +1,20 @@
 """From a config to the small frozen objects that the rest of the library takes."""
 
 import dataclasses
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
+from ragen_jax.config import hardware
 from ragen_jax.config.validation import require
 from ragen_jax.envs.arena import Arena, Rules, Task
 from ragen_jax.envs.registry import make_env
+from ragen_jax.models import lora
 from ragen_jax.models.architecture import Architecture
-from ragen_jax.models.decoder import Decoder
+from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.rollout.compaction import shrink_factors
 from ragen_jax.rollout.episode import Rollout
 from ragen_jax.rollout.planning import Survey, checked_codec, plan_layout
 from ragen_jax.rollout.sampler import Sampling
@@ -49,12 +50,15 @@ def build_rollout(
     arena: Arena,
     found: Survey,
     sampling: Sampling,
+    mesh: Mesh,
 ) -> tuple[Rollout, Codec]:
     codec = checked_codec(tokenizer, arena, found)
     context, reply = config.rollout.max_context, config.rollout.max_reply
     window = window_for(config.rollout.context_mode, config.rollout.window, arena.rules.max_turns)
     layout = plan_layout(tokenizer, codec, arena, found, context, reply, window)
-    return Rollout(decoder, arena, layout, sampling), codec
+    layout = dataclasses.replace(layout, shrink_by=shrink_factors(decoder.architecture))
+    gathers = _gathers_weights(config.rollout.gather_weights, decoder, mesh)
+    return Rollout(decoder, arena, layout, sampling, gathers), codec
 
 
 def builtin_architecture(config: ConfigDict) -> Architecture:
@@ -66,18 +70,27 @@ def build_decoder(config: ConfigDict, architecture: Architecture, mesh: Mesh) ->
     kv_heads = architecture.kv_heads
     divides = kv_heads % mesh.shape["tensor"] == 0
     require(config, "mesh.tensor", divides, f"a divisor of the model's {kv_heads} KV heads")
-    return Decoder(architecture, _compute_dtype(config.model.dtype), config.model.remat)
+    model, device = config.model, mesh.local_devices[0]
+    dtype = hardware.compute_dtype(device) if model.dtype == "auto" else jnp.dtype(model.dtype)
+    kernel = hardware.attention_kernel(device, dtype, architecture.head_dim)
+    scale = config.lora.alpha / config.lora.rank if config.lora.rank else 1.0
+    return Decoder(
+        architecture, dtype, model.remat, kernel if model.attention == "auto" else None, scale
+    )
 
 
-def _compute_dtype(name: str) -> DTypeLike:
-    if name != "auto":
-        return jnp.dtype(name)
-    device = jax.devices()[0]
-    if device.platform == "cpu":
-        description = Path("/proc/cpuinfo")
-        native = description.exists() and "bf16" in description.read_text()
-    else:
-        # NVIDIA has it from compute capability 8; TPUs and AMD's cards report no such number.
-        generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
-        native = not generation.isdigit() or int(generation) >= 8
-    return jnp.dtype("bfloat16" if native else "float32")
+def split_weights(config: ConfigDict, actor: Params) -> tuple[Params, dict[str, Params]]:
+    """What is trained, and under LoRA the frozen "base"."""
+    if not config.lora.rank:
+        return actor, {}
+    # Training steps fold their own numbers into the seed, and never reach this one.
+    key = jax.random.fold_in(jax.random.key(config.seed.train), 2**31 + 1)
+    base = jax.tree.map(lambda weight: weight.astype(lora.BASE_DTYPE), actor)
+    return lora.initial_adapters(base, config.lora.rank, config.lora.targets, key), {"base": base}
+
+
+def _gathers_weights(choice: str, decoder: Decoder, mesh: Mesh) -> bool:
+    if choice != "auto":
+        return choice == "always"
+    size = decoder.weight_count() * jnp.dtype(decoder.dtype).itemsize // mesh.shape["tensor"]
+    return hardware.has_room_for(mesh.local_devices[0], size)

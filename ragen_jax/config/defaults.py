@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 
 from ragen_jax.config.recipes import Config
 from ragen_jax.envs.registry import TAGS
+from ragen_jax.models import lora
 
 BUILTIN = "builtin"
 GRADIENT_BUCKETS = 6
@@ -16,7 +17,13 @@ def default_config() -> ConfigDict:
     settings = {
         "recipe": "starpo_s",
         "seed": {"train": 10_000, "val": 123},
-        "model": {"path": "Qwen/Qwen2.5-3B-Instruct", "dtype": "auto", "remat": True},
+        "model": {
+            "path": "Qwen/Qwen2.5-3B-Instruct",
+            "dtype": "auto",
+            "remat": "full",
+            "attention": "auto",
+        },
+        "lora": {"rank": 0, "alpha": 64.0, "targets": lora.TARGETS},
         "builtin": {
             "layers": 3,
             "width": 64,
@@ -38,6 +45,7 @@ def default_config() -> ConfigDict:
             "context_mode": "full",
             "window": -1,
             "split": "content",
+            "gather_weights": "auto",
         },
         "train": {
             "tags": ("CoordSokoban",),

@@ -11,6 +11,8 @@ from ragen_jax.config.combinations import check_combinations
 from ragen_jax.config.loading import flatten
 from ragen_jax.envs.registry import TAGS
 from ragen_jax.errors import InputError, unknown
+from ragen_jax.models import lora
+from ragen_jax.models.decoder import REMAT_POLICIES
 from ragen_jax.rollout.window import MODES
 
 _Limit = tuple[Callable[[Any], bool], str]
@@ -32,6 +34,14 @@ _LIMITS: dict[str, _Limit] = {
     "seed": (lambda x: 0 <= x < 2**32, "from 0 to 2^32 - 1"),
     "model.path": (bool, "builtin, a folder or a Hugging Face model id"),
     "model.dtype": _one_of("auto", "float32", "bfloat16"),
+    "model.remat": _one_of(*REMAT_POLICIES),
+    "model.attention": _one_of("auto", "xla"),
+    "lora.rank": _COUNT_OR_ZERO,
+    "lora.alpha": _POSITIVE,
+    "lora.targets": (
+        lambda x: bool(x) and set(x) <= set(lora.TARGETS),
+        f"one or more of {', '.join(lora.TARGETS)}",
+    ),
     "builtin": _COUNT,
     "warm_start.actions": _one_of("auto", "naive", "solver"),
     "warm_start.steps": _COUNT_OR_ZERO,
@@ -42,6 +52,7 @@ _LIMITS: dict[str, _Limit] = {
     "rollout.context_mode": _one_of(*MODES),
     "rollout.window": (lambda x: x >= 1 or x == -1, "at least 1, or -1 for no limit"),
     "rollout.split": _one_of("content", "seed"),
+    "rollout.gather_weights": _one_of("auto", "always", "never"),
     "train": _COUNT,
     "train.tags": (lambda x: 0 < len(x) == len(set(x)), "one or more distinct tags"),
     "train.temperature": _POSITIVE,

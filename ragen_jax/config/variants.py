@@ -13,7 +13,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     BUILTIN: {
         "model.path": BUILTIN,
         "model.dtype": "float32",
-        "model.remat": False,
+        "model.remat": "none",
         "warm_start.episodes": 32,
         "warm_start.learning_rate": 5e-3,
         "rollout.max_reply": 9,
@@ -39,7 +39,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     # Sized for a CPU: no critic, no reasoning, short replies and small batches.
     "smollm2-135m": {
         "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "model.remat": False,
+        "model.remat": "none",
         "rollout.enable_think": False,
         "rollout.max_reply": 12,
         "train.groups": 4,
@@ -51,7 +51,17 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "optimizer.actor_rate": 2e-5,
     },
     "qwen2.5-0.5b": {"model.path": "Qwen/Qwen2.5-0.5B-Instruct"},
+    # Sized for one card of 16 GB or more.
+    "qwen2.5-0.5b-lora": {
+        "model.path": "Qwen/Qwen2.5-0.5B-Instruct",
+        "lora.rank": 64,
+        "algorithm.estimator": "grpo",
+        "optimizer.actor_rate": 1e-5,
+        "optimizer.critic_rate": 1e-4,
+    },
+    "qwen2.5-1.5b": {"model.path": "Qwen/Qwen2.5-1.5B-Instruct"},
     "qwen2.5-3b": {"model.path": "Qwen/Qwen2.5-3B-Instruct"},
+    "qwen2.5-7b": {"model.path": "Qwen/Qwen2.5-7B-Instruct"},
 }
 
 

@@ -12,6 +12,7 @@ EARLY_STEPS = 10  # the run's own baseline is its mean over these
 LOW_STD, LOW_SUCCESS = 0.1, 0.01  # for early stops: of the baseline; of the episodes
 _DECAY = 0.9
 _FALLEN_STD, _FALLEN_ENTROPY, _SPIKE = 0.25, 0.5, 5.0
+_VANISHED_STD = 0.05  # with no reward to learn from, entropy stays where it is
 _SOLVED = 0.9  # above this success, tied rewards mean that the task is learnt
 _LOW_INFORMATION_CHECKS = 3
 
@@ -61,7 +62,8 @@ def observe_step(watch: Watch, step: Array, train: Metrics) -> tuple[Watch, Arra
     )
     narrowed = watch.reward_std < _FALLEN_STD * watch.early_reward_std
     repeating = watch.entropy < _FALLEN_ENTROPY * watch.early_entropy
-    return watch, narrowed & (repeating | spike) & (watch.success < _SOLVED)
+    stuck = watch.reward_std < _VANISHED_STD * watch.early_reward_std
+    return watch, narrowed & (repeating | spike | stuck) & (watch.success < _SOLVED)
 
 
 def observe_collapse(

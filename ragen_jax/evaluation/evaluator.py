@@ -19,7 +19,7 @@ from ragen_jax.rollout.planning import survey
 from ragen_jax.rollout.sampler import Sampling
 from ragen_jax.rollout.scripted import Script, play_script
 from ragen_jax.rollout.trajectories import Trajectories
-from ragen_jax.sharding import PyTree, shard_count
+from ragen_jax.sharding import PyTree, constrain, shard_count
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.tokenizer import Tokenizer
 
@@ -68,7 +68,7 @@ def build_evaluators(
             dataclasses.replace(whole, tasks=(task,)), -(-groups // shards) * shards
         )
         found = survey(chunk, _SURVEYED_EPISODES)
-        rollout, codec = build_rollout(config, decoder, tokenizer, chunk, found, sampling)
+        rollout, codec = build_rollout(config, decoder, tokenizer, chunk, found, sampling, mesh)
         evaluators.append(Evaluator(task.tag, task.groups, rollout, codec, mesh, config.seed.val))
     return evaluators
 
@@ -78,7 +78,7 @@ def _play(
     rollout: Rollout, mesh: Mesh, params: Params, codec: Codec, key: Array, first_group: Array
 ) -> Trajectories:
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return roll_out(rollout, params, codec, key, first_group)
+        return constrain(roll_out(rollout, params, codec, key, first_group))  # whole on every host
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -4,18 +4,19 @@ from collections.abc import Mapping
 
 import jax
 
-from ragen_jax.config.build import build_decoder
+from ragen_jax.config.build import build_decoder, split_weights
 from ragen_jax.config.defaults import default_config
 from ragen_jax.config.loading import apply
 from ragen_jax.config.validation import validate
 from ragen_jax.errors import InputError
 from ragen_jax.evaluation.evaluator import Evaluator, build_evaluators
+from ragen_jax.models import lora
 from ragen_jax.models.decoder import Params
 from ragen_jax.runs.checkpoints import Checkpoints, latest_step
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.sharding import make_mesh
 
-_ADJUSTABLE = ("eval.", "envs.", "rollout.", "mesh.", "seed.val", "model.dtype")
+_ADJUSTABLE = ("eval.", "envs.", "rollout.", "mesh.", "seed.val", "model.dtype", "model.attention")
 
 
 def open_run(
@@ -36,7 +37,8 @@ def open_run(
     mesh = make_mesh(**config.mesh)
     architecture, tokenizer = folder.read_model()
     decoder = build_decoder(config, architecture, mesh)
-    like = jax.eval_shape(decoder.initial_params, jax.random.key(0))
+    trained, frozen = jax.eval_shape(lambda x: split_weights(config, x), decoder.param_shapes())
     with Checkpoints(folder.checkpoints, mesh, read_only=True) as checkpoints:
-        actor = checkpoints.restore(step, {"actor": like})["actor"]
+        trained = checkpoints.restore(step, {"actor": trained})["actor"]
+        actor = lora.attach(checkpoints.restore_frozen(frozen).get("base"), trained)
     return step, actor, build_evaluators(config, decoder, tokenizer, mesh)

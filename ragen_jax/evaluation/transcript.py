@@ -4,7 +4,7 @@ import textwrap
 
 import jax
 
-from ragen_jax.rollout.trajectories import Trajectories
+from ragen_jax.rollout.trajectories import Dialogue, Trajectories
 from ragen_jax.text.format import to_string
 from ragen_jax.text.parse import opening_tag
 from ragen_jax.text.span import take, to_list
@@ -27,7 +27,21 @@ def format_episode(
     return "\n".join([*lines, f"  {outcome}, reward {episode.returns:.2f}"])
 
 
+def format_tokens(dialogue: Dialogue, index: int, tokenizer: Tokenizer) -> str:
+    """One row decoded whole, with its trainable tokens in [[ ]]."""
+    opening, prompts, replies = (take(part, index) for part in dialogue)
+    text = tokenizer.decode(to_list(opening))
+    for turn in range(int((replies.length > 0).sum())):
+        prompt, reply = (tokenizer.decode(to_list(take(x, turn))) for x in (prompts, replies))
+        text += f"{prompt}[[{reply}]]"
+    return textwrap.indent(_visible(text), "  | ", lambda _: True)
+
+
 def _speech(speaker: str, text: str) -> str:
+    indented = textwrap.indent(_visible(text), " " * 8 + "| ", lambda _: True)
+    return f"  {speaker:<5} | " + indented[10:]
+
+
+def _visible(text: str) -> str:
     # A model can write terminal control codes, which must be shown and not obeyed.
-    visible = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-    return f"  {speaker:<5} | " + textwrap.indent(visible, " " * 8 + "| ", lambda _: True)[10:]
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -14,12 +14,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ragen_jax.models.architecture import Architecture
-from ragen_jax.models.cache import Cache
+from ragen_jax.models.cache import Cache, as_floats, read
 from ragen_jax.models.products import contract_rows
 
 _MASKED = -1e30  # finite, so that a part with no visible key merges to nothing instead of NaN
 _CACHE_BLOCK = 128
-_CAUSAL_BLOCK = 192
+_QUERY_BLOCK = 192
+_PREFIX_BLOCK = 512
 
 
 class Partial(NamedTuple):
@@ -35,13 +36,18 @@ class Partial(NamedTuple):
         weighted = mine * self.weighted + theirs * other.weighted
         return Partial(weighted, peak, mine * self.total + theirs * other.total)
 
+    @staticmethod
+    def of_no_keys(queries: Array) -> "Partial":
+        zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+        return Partial(jnp.zeros(queries.shape, jnp.float32), zeros + _MASKED, zeros)
+
     def normalized(self) -> Array:
         return self.weighted / self.total
 
 
 def _scores(queries: Array, keys: Array, visible: Array) -> Array:
     scores = jnp.einsum("rhgtd,rhkd->rhgtk", queries, keys, preferred_element_type=jnp.float32)
-    return jnp.where(visible, scores, _MASKED)
+    return scores + jnp.where(visible, 0, _MASKED)
 
 
 @jax.custom_vjp
@@ -92,59 +98,84 @@ _attend.defvjp(_attend_forward, _attend_backward)
 def attend_causally(queries: Array, keys: Array, values: Array) -> Partial:
     """Rows are padded on the right, so the causal mask alone hides the padding.
 
-    Long rows go in a few blocks of queries, each of which skips the keys after it.
+    The queries are cut into a few stretches, each of which skips the keys after it.
     """
     tokens = keys.shape[2]
-    edges = np.linspace(0, tokens, min(-(-tokens // _CAUSAL_BLOCK), 4) + 1, dtype=int).tolist()
+    edges = np.linspace(0, tokens, min(-(-tokens // _QUERY_BLOCK), 4) + 1, dtype=int).tolist()
     parts = [
-        _attend(
-            queries[:, :, :, start:stop],
-            keys[:, :, :stop],
-            values[:, :, :stop],
-            jnp.tri(stop - start, stop, start, dtype=bool),
-        )
+        _attend_stretch(queries[:, :, :, start:stop], keys[:, :, :stop], values[:, :, :stop])
         for start, stop in itertools.pairwise(edges)
     ]
     return jax.tree.map(lambda *blocks: jnp.concatenate(blocks, 3), *parts)
 
 
+def _attend_stretch(queries: Array, keys: Array, values: Array) -> Partial:
+    """The queries are those of the last keys. One block of them has scores at a time."""
+    tokens, slots = queries.shape[3], jnp.arange(keys.shape[2])
+
+    def attend_block(block: tuple[Array, Array]) -> Partial:
+        return _attend(block[0], keys, values, slots <= block[1][:, None])
+
+    if tokens <= _QUERY_BLOCK:
+        return attend_block((queries, slots[-tokens:]))
+    blocks = _blocks(queries, 3, _QUERY_BLOCK), _blocks(slots[-tokens:], 0, _QUERY_BLOCK)
+    return jax.tree.map(
+        lambda x: jax.lax.collapse(jnp.moveaxis(x, 0, 3), 3, 5)[:, :, :, :tokens],
+        jax.lax.map(attend_block, blocks),
+    )
+
+
+def _blocks(x: Array, axis: int, most: int) -> Array:
+    """Cuts `axis` into equal blocks, padded with zeros and stacked in front."""
+    count = -(-x.shape[axis] // most)
+    x = jnp.pad(x, [(0, -size % count * (at == axis)) for at, size in enumerate(x.shape)])
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]), axis, 0)
+
+
 def attend_to_prefix(queries: Array, keys: Array, values: Array, length: Array) -> Partial:
     """Each prefix serves a run of adjacent rows, and is read once for all of them."""
     rows, kv_heads, group, tokens, head_dim = queries.shape
-    prefixes = keys.shape[0]
+    prefixes, slots = keys.shape[0], jnp.arange(keys.shape[2])
     folded = queries.reshape(prefixes, -1, kv_heads, group, tokens, head_dim).swapaxes(1, 2)
     folded = folded.reshape(prefixes, kv_heads, -1, tokens, head_dim)
-    visible = jnp.arange(keys.shape[2]) < length[:, None, None, None, None]
+    visible = slots < length[:, None, None, None, None]
+
+    def attend_block(keys: Array, values: Array, visible: Array) -> Partial:
+        return _attend(folded, as_floats(keys), as_floats(values), visible)
+
+    @jax.checkpoint
+    def add_block(so_far: Partial, block: tuple[Array, ...]) -> tuple[Partial, None]:
+        wanted = block[-1].any()
+        return jax.lax.cond(
+            wanted, lambda: so_far.merge(attend_block(*block)), lambda: so_far
+        ), None
 
     def unfold(x: Array) -> Array:
         x = x.reshape(prefixes, kv_heads, -1, group, tokens, x.shape[-1]).swapaxes(1, 2)
         return x.reshape(rows, kv_heads, group, tokens, -1)
 
-    return jax.tree.map(
-        unfold, _attend(folded, keys.astype(queries.dtype), values.astype(queries.dtype), visible)
+    if len(slots) <= _PREFIX_BLOCK:
+        return jax.tree.map(unfold, attend_block(keys, values, visible))
+    blocks = tuple(
+        _blocks(x, at, _PREFIX_BLOCK) for x, at in ((keys, 2), (values, 2), (visible, 4))
     )
+    return jax.tree.map(unfold, jax.lax.scan(add_block, Partial.of_no_keys(folded), blocks)[0])
 
 
 def attend_to_cache(queries: Array, cache: Cache, layer: Array, filled: Array) -> Partial:
     """Reads the cache in blocks as far as `filled`, so its capacity costs no time."""
-    rows, _, kv_heads, capacity, head_dim = cache.keys.shape
+    capacity = cache.keys.shape[3]
     block = min(_CACHE_BLOCK, -(-capacity // 4))
     own_slots = cache.length[:, None] + jnp.arange(queries.shape[3])
 
     def add_block(index: Array, so_far: Partial) -> Partial:
         start = jnp.minimum(index * block, capacity - block)  # the last block may overlap
-        keys, values = (
-            jax.lax.dynamic_slice(x, (0, layer, 0, start, 0), (rows, 1, kv_heads, block, head_dim))
-            for x in (cache.keys, cache.values)
-        )
         slots = start + jnp.arange(block)
         visible = (slots >= index * block) & (slots <= own_slots[:, None, None, :, None])
-        keys, values = (x[:, 0].astype(queries.dtype) for x in (keys, values))
-        return so_far.merge(_attend(queries, keys, values, visible))
+        return so_far.merge(_attend(queries, *read(cache, layer, start, block), visible))
 
-    zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    nothing = Partial(jnp.zeros(queries.shape, jnp.float32), zeros + _MASKED, zeros)
-    return jax.lax.fori_loop(0, jnp.maximum(-(-filled // block), 1), add_block, nothing)
+    blocks = jnp.maximum(-(-filled // block), 1)
+    return jax.lax.fori_loop(0, blocks, add_block, Partial.of_no_keys(queries))
 
 
 def rotary_angles(architecture: Architecture, positions: Int[Array, "rows tokens"]) -> Array:

@@ -5,29 +5,55 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from ragen_jax.models.architecture import Architecture
-from ragen_jax.sharding import constrain
+from ragen_jax.sharding import Subset, constrain
+
+_ALL_AXES = tuple(range(5))
 
 
 class Cache(NamedTuple):
     """Each row is filled up to its own `length`; what lies beyond is never attended to.
 
     Rows come first: with any other axis there, XLA transposes the whole cache for every write.
+    With a `subset`, only those rows are in use and have a `length`. They stay where they are.
     """
 
-    keys: Float[Array, "rows layers kv_heads capacity head_dim"]
-    values: Float[Array, "rows layers kv_heads capacity head_dim"]
+    keys: Shaped[Array, "stored_rows layers kv_heads capacity head_dim"]
+    values: Shaped[Array, "stored_rows layers kv_heads capacity head_dim"]
     length: Int[Array, " rows"]
+    subset: Subset | None = None
 
 
 def empty_cache(architecture: Architecture, rows: int, capacity: int, dtype: DTypeLike) -> Cache:
-    if jax.default_backend() == "cpu":
-        dtype = jnp.float32  # a write into a bfloat16 buffer converts all of it there
+    if jax.default_backend() == "cpu" and jnp.dtype(dtype) == jnp.bfloat16:
+        dtype = jnp.uint16  # a write into a bfloat16 buffer converts all of it there
     shape = (rows, architecture.layers, architecture.kv_heads, capacity, architecture.head_dim)
     zeros = constrain(jnp.zeros(shape, dtype), "rows", None, "heads")
     return Cache(zeros, zeros, jnp.zeros(rows, jnp.int32))
+
+
+def as_floats(stored: Array) -> Array:
+    return stored.view(jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
+
+
+def read(
+    cache: Cache, layer: Array, start: Array, count: int
+) -> list[Float[Array, "rows kv_heads count head_dim"]]:
+    """Keys and values. Only these slots are touched, whatever the capacity."""
+
+    def block(buffer: Array, row: Array | int, rows: int) -> Array:
+        sizes = rows, 1, buffer.shape[2], count, buffer.shape[4]
+        return jax.lax.dynamic_slice(buffer, (row, layer, 0, start, 0), sizes)[:, 0]
+
+    def from_buffer(buffer: Array) -> Array:
+        if cache.subset is None:
+            return block(buffer, 0, len(buffer))
+        of_shard = jax.vmap(lambda own, row: block(own, row, 1)[0], (None, 0))
+        return cache.subset.on_shards(of_shard, buffer)
+
+    return [as_floats(from_buffer(buffer)) for buffer in (cache.keys, cache.values)]
 
 
 def write(cache: Cache, layer: Array, keys: Array, values: Array) -> Cache:
@@ -38,12 +64,20 @@ def write(cache: Cache, layer: Array, keys: Array, values: Array) -> Cache:
     """
 
     def write_row(buffer: Array, new: Array, start: Array) -> Array:
-        new = new[None].astype(buffer.dtype)
-        return jax.lax.dynamic_update_slice(buffer, new, (layer, 0, start, 0))
+        return jax.lax.dynamic_update_slice(buffer, new[None], (layer, 0, start, 0))
 
-    # Under vmap the write stays on the row's own device; indexing by row would gather the cache.
-    write_rows = jax.vmap(write_row)
-    return cache._replace(
-        keys=write_rows(cache.keys, keys, cache.length),
-        values=write_rows(cache.values, values, cache.length),
-    )
+    def write_rows(buffer: Array, rows: Array, new: Array, starts: Array) -> Array:
+        corners = jnp.stack(jnp.broadcast_arrays(rows, layer, 0, starts, 0), -1)
+        axes = jax.lax.ScatterDimensionNumbers((1, 2, 3, 4, 5), (), _ALL_AXES)
+        return jax.lax.scatter(
+            buffer, corners, new[:, None, None], axes, unique_indices=True, mode="clip"
+        )
+
+    def into(buffer: Array, new: Array) -> Array:
+        new = new.view(buffer.dtype)
+        if cache.subset is not None:
+            return cache.subset.on_shards(write_rows, buffer, new, cache.length)
+        # Under vmap the write stays on the row's own device; indexing would gather the cache.
+        return jax.vmap(write_row)(buffer, new, cache.length)
+
+    return cache._replace(keys=into(cache.keys, keys), values=into(cache.values, values))

@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from ragen_jax.models import attention
+from ragen_jax.models import attention, fused
 from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.cache import Cache, write
 from ragen_jax.models.products import project
@@ -20,13 +21,40 @@ Params: TypeAlias = dict[str, Any]
 KeysAndValues: TypeAlias = tuple[Array, Array]
 
 
-def _dense_product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
-    return project(x, kernel).astype(x.dtype)
+# What the backward pass keeps of each layer, besides its input. The rest it computes again.
+REMAT_POLICIES = {
+    "none": None,
+    "elementwise": jax.checkpoint_policies.save_only_these_names("product"),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+class Linear(nn.Module):
+    """A dense layer, with a LoRA adapter if its parameters include one."""
+
+    features: int
+    dtype: DTypeLike
+    lora_scale: float
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        x = x.astype(self.dtype)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
+        y = project(x, kernel.astype(self.dtype))
+        if self.has_variable("params", "lora_a"):
+            a, b = (self.get_variable("params", f"lora_{x}").astype(self.dtype) for x in "ab")
+            y += project((project(x, a) * self.lora_scale).astype(self.dtype), b)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,))
+        return checkpoint_name(y.astype(self.dtype), "product")
 
 
 class Layer(nn.Module):
     architecture: Architecture
     dtype: DTypeLike
+    kernel: str | None
+    lora_scale: float
 
     @nn.compact
     def __call__(
@@ -35,12 +63,11 @@ class Layer(nn.Module):
         per_layer: tuple[Array, KeysAndValues | None],
         common: tuple[Array, Array, Array | None, Array | None],
     ) -> tuple[tuple[Array, Cache | None], KeysAndValues | None]:
-        (x, cache), (index, prefix), (cos, sin, prefix_length, filled) = carry, per_layer, common
+        (x, cache), (index, stored), (cos, sin, prefix_length, filled) = carry, per_layer, common
+        prefix = None if stored is None or prefix_length is None else (*stored, prefix_length)
         shape = self.architecture
         rows, tokens, _ = x.shape
-        dense = functools.partial(
-            nn.Dense, use_bias=False, dtype=self.dtype, dot_general=_dense_product
-        )
+        dense = functools.partial(Linear, dtype=self.dtype, lora_scale=self.lora_scale)
         norm = functools.partial(nn.RMSNorm, epsilon=shape.norm_eps, dtype=self.dtype)
 
         h = norm(name="attention_norm")(x)
@@ -56,17 +83,15 @@ class Layer(nn.Module):
             q, k = norm(name="query_norm")(q), norm(name="key_norm")(k)
         q, k = attention.rotate(q * shape.head_dim**-0.5, cos, sin), attention.rotate(k, cos, sin)
         q, k, v = constrain([y.swapaxes(1, 2) for y in (q, k, v)], "rows", "heads")
-        q = q.reshape(rows, shape.kv_heads, -1, tokens, shape.head_dim)
-
-        if cache is None or filled is None:
-            attended = attention.attend_causally(q, k, v)
-        else:
-            cache = write(cache, index, k, v)
-            attended = attention.attend_to_cache(q, cache, index, filled)
-        if prefix is not None and prefix_length is not None:
-            attended = attended.merge(attention.attend_to_prefix(q, *prefix, prefix_length))
-        h = attended.normalized().transpose(0, 3, 1, 2, 4).reshape(rows, tokens, -1)
-        x += dense(shape.width, name="out")(h)
+        with jax.named_scope("attention"):
+            cache = cache and write(cache, index, k, v)
+            # A kernel repeats the prefix for each row, which pays only if the rows are long.
+            long = tokens >= max(fused.TILE, prefix[0].shape[2] if prefix else 0)
+            if self.kernel and long and cache is None:
+                h = fused.attend(self.kernel, q, k, v, prefix)
+            else:
+                h = _attend_blockwise(q, k, v, prefix, cache, index, filled)
+        x += dense(shape.width, name="out")(h.swapaxes(1, 2).reshape(rows, tokens, -1))
 
         h = norm(name="mlp_norm")(x)
         h = nn.silu(dense(shape.mlp_width, name="gate")(h)) * dense(shape.mlp_width, name="up")(h)
@@ -74,12 +99,37 @@ class Layer(nn.Module):
         return (constrain(x, "rows"), cache), (k, v) if cache is None else None
 
 
+def _attend_blockwise(
+    queries: Float[Array, "rows heads tokens head_dim"],
+    keys: Array,
+    values: Array,
+    prefix: tuple[Array, Array, Array] | None,
+    cache: Cache | None,
+    layer: Array,
+    filled: Array | None,
+) -> Float[Array, "rows heads tokens head_dim"]:
+    grouped = queries.reshape(*keys.shape[:2], -1, *keys.shape[2:])
+    if cache is None or filled is None:
+        attended = attention.attend_causally(grouped, keys, values)
+    else:
+        attended = attention.attend_to_cache(grouped, cache, layer, filled)
+    if prefix and cache and (subset := cache.subset):
+        # Back in their places, the rows of a group still read their prefix once between them.
+        spread = subset.put(jnp.zeros((len(cache.keys), *grouped.shape[1:]), keys.dtype), grouped)
+        attended = attended.merge(subset.take(attention.attend_to_prefix(spread, *prefix)))
+    elif prefix:
+        attended = attended.merge(attention.attend_to_prefix(grouped, *prefix))
+    return attended.normalized().reshape(queries.shape)
+
+
 class Decoder(nn.Module):
     """Tokens to hidden states. Layer weights are stacked along a leading axis."""
 
     architecture: Architecture
     dtype: DTypeLike = jnp.float32
-    remat: bool = False
+    remat: str = "none"
+    kernel: str | None = None  # of `fused.KERNELS`
+    lora_scale: float = 1.0
 
     @nn.compact
     def __call__(
@@ -99,16 +149,21 @@ class Decoder(nn.Module):
 
         start = jnp.zeros(rows, jnp.int32) if cache is None else cache.length
         length = start + tokens.length
+        filled = jnp.max(length, where=tokens.length > 0, initial=0)
         if prefix is not None:
-            start += jnp.repeat(prefix.length, rows // len(prefix.length))
+            shared = jnp.repeat(
+                prefix.length, len(cache.keys if cache else start) // len(prefix.keys)
+            )
+            start += cache.subset.take(shared) if cache and cache.subset else shared
         angles = attention.rotary_angles(shape, start[:, None] + jnp.arange(width))
 
+        policy = REMAT_POLICIES[self.remat] if cache is None else None
         layers = nn.scan(
-            nn.remat(Layer, prevent_cse=False) if self.remat else Layer,
+            nn.remat(Layer, prevent_cse=False, policy=policy) if policy else Layer,
             variable_axes={"params": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast),
-        )(shape, self.dtype, name="layers")
+        )(shape, self.dtype, self.kernel, self.lora_scale, name="layers")
         # The cache is carried, not scanned over, so that it is updated in place.
         (x, cache), new = layers(
             (constrain(embedding[tokens.data].astype(self.dtype), "rows"), cache),
@@ -116,7 +171,7 @@ class Decoder(nn.Module):
                 jnp.arange(shape.layers),
                 prefix and (prefix.keys.swapaxes(0, 1), prefix.values.swapaxes(0, 1)),
             ),
-            (jnp.cos(angles), jnp.sin(angles), prefix and prefix.length, cache and length.max()),
+            (jnp.cos(angles), jnp.sin(angles), prefix and prefix.length, cache and filled),
         )
         hidden = nn.RMSNorm(epsilon=shape.norm_eps, dtype=self.dtype, name="final_norm")(x)
         if cache is None:
@@ -138,6 +193,14 @@ class Decoder(nn.Module):
     def initial_params(self, key: Array) -> Params:
         one_token = Tokens(jnp.zeros((1, 1), jnp.int32), jnp.ones(1, jnp.int32))
         return dict(self.init(key, one_token)["params"])
+
+    @nn.nowrap
+    def param_shapes(self) -> Params:
+        return jax.eval_shape(lambda: self.initial_params(jax.random.key(0)))
+
+    @nn.nowrap
+    def weight_count(self) -> int:
+        return sum(weight.size for weight in jax.tree.leaves(self.param_shapes()))
 
     @nn.nowrap
     def cast(self, params: Params) -> Params:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from ragen_jax.models.cache import Cache, empty_cache
 from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.rollout.compaction import while_any
 from ragen_jax.rollout.window import Window
 from ragen_jax.sharding import constrain
 from ragen_jax.text.span import Tokens, concatenate, cut, take
@@ -23,6 +24,8 @@ class Layout:
     reply: int  # the most tokens in one reply
     chunk: int  # tokens prefilled at a time
     window: Window | None  # with one, `own` is room for one turn's whole prompt and its reply
+    shrink_by: tuple[int, ...] = ()  # the batch shrinks by these factors as its rows finish
+    worst_case: int = 0  # the context that the longest messages seen and full replies would take
 
     def shared_length(self, opening_length: Array, first_prompt_length: Array) -> Array:
         # The last token is left to each episode, whose first reply token it predicts.
@@ -42,15 +45,24 @@ class Context(NamedTuple):
 
 
 def prefill(
-    decoder: Decoder, params: Params, tokens: Tokens, prefix: Cache | None, cache: Cache, chunk: int
+    decoder: Decoder,
+    params: Params,
+    tokens: Tokens,
+    prefix: Cache | None,
+    cache: Cache,
+    chunk: int,
+    shrink_by: tuple[int, ...] = (),
 ) -> Cache:
     """Adds `tokens` chunk by chunk, as far as the longest row. The cache needs `chunk` to spare."""
 
-    def add_chunk(index: Array, cache: Cache) -> Cache:
-        piece = cut(tokens, index * chunk, tokens.length, chunk)
-        return decoder.run(params, piece, prefix, cache)[1]
+    def add_chunk(cache: Cache, work: tuple[Tokens, Array]) -> tuple[Cache, tuple[Tokens, Array]]:
+        tokens, fed = work
+        piece = cut(tokens, fed, tokens.length, chunk)
+        return decoder.run(params, piece, prefix, cache)[1], (tokens, fed + chunk)
 
-    return jax.lax.fori_loop(0, -(-tokens.length.max() // chunk), add_chunk, cache)
+    with jax.named_scope("prefill"):
+        work = tokens, jnp.zeros_like(tokens.length)
+        return while_any(lambda x: x[1] < x[0].length, add_chunk, cache, work, shrink_by)[0]
 
 
 def open_context(
@@ -90,11 +102,14 @@ def rewind(context: Context, opening_length: Int[Array, " groups"], newest: Arra
     return Context(context.prefix._replace(length=opening_length), cache, newest)
 
 
-def extend(decoder: Decoder, params: Params, context: Context, ids: Tokens, chunk: int) -> Context:
+def extend(
+    decoder: Decoder, params: Params, layout: Layout, context: Context, ids: Tokens
+) -> Context:
     """Appends `ids` to each row. A row with none is left as it is."""
     pending = concatenate([Tokens(context.newest[:, None], jnp.ones_like(ids.length)), ids])
     fed = Tokens(pending.data, ids.length)
+    caches = context.prefix, context.cache
     return context._replace(
-        cache=prefill(decoder, params, fed, context.prefix, context.cache, chunk),
+        cache=prefill(decoder, params, fed, *caches, layout.chunk, layout.shrink_by),
         newest=cut(pending, ids.length, pending.length, 1).data[:, 0],
     )

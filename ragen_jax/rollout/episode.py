@@ -15,7 +15,7 @@ from ragen_jax.rollout.keys import batch_keys, turn_keys
 from ragen_jax.rollout.sampler import Sampling, generate
 from ragen_jax.rollout.trajectories import Dialogue, Trajectories, Turns, close_reply, frame_message
 from ragen_jax.rollout.window import History
-from ragen_jax.sharding import constrain
+from ragen_jax.sharding import constrain, constrain_weights
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.span import Text, Tokens, concatenate, cut, resize, take, when
 
@@ -28,6 +28,7 @@ class Rollout:
     arena: Arena
     layout: Layout
     sampling: Sampling
+    gathers_weights: bool = False  # once, instead of in every layer of every token
 
 
 class _Play(NamedTuple):
@@ -43,12 +44,13 @@ class _Play(NamedTuple):
 _Record = tuple[Tokens, Tokens, Turns]  # one turn's prompt, reply and results
 
 
+@jax.named_scope("rollout")
 def roll_out(
     rollout: Rollout, params: Params, codec: Codec, key: Key[Array, ""], first_group: ArrayLike = 0
 ) -> Trajectories:
     """Plays one batch. `codec.openings` has one row for each of the arena's tasks."""
     arena = rollout.arena
-    params = rollout.decoder.cast(params)
+    params = constrain_weights(rollout.decoder.cast(params), gathered=rollout.gathers_weights)
     reset_keys, episode_keys = constrain(batch_keys(arena, key, first_group), "rows")
     play = _start(rollout, params, codec, reset_keys)
 
@@ -112,13 +114,14 @@ def _play_turn(
     room = layout.own - filled
     live = ~play.episodes.done & (room > 0)
 
-    context = extend(decoder, params, play.context, when(live, unseen), layout.chunk)
+    context = extend(decoder, params, layout, play.context, when(live, unseen))
     caps = jnp.where(live, jnp.minimum(room, layout.reply), 0)
     context, reply = generate(
-        decoder, params, codec, context, sample_keys, caps, layout.reply, rollout.sampling
+        decoder, params, layout, codec, context, sample_keys, caps, rollout.sampling
     )
     before = play.episodes._replace(done=~live)
-    episodes, result = arena.act(before, codec.decode(reply.tokens), env_keys)
+    with jax.named_scope("environment"):
+        episodes, result = arena.act(before, codec.decode(reply.tokens), env_keys)
 
     out_of_room = ~play.episodes.done & (room < layout.reply) & ~reply.stopped
     episodes = episodes._replace(done=episodes.done | out_of_room)
@@ -141,6 +144,7 @@ def _play_turn(
     return after, (when(live, play.prompt), reply.tokens, turns)
 
 
+@jax.named_scope("render")
 def _next_prompt(
     rollout: Rollout, codec: Codec, play: _Play, reply: Tokens, actions: Text
 ) -> _Play:

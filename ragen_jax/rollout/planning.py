@@ -97,4 +97,5 @@ def plan_layout(
         earlier = window.turn_capacity(codec, message, reply, arena.actions_capacity)
         most = (turns - 1) * earlier + message + before + reply
     chunk = -(-later // max(2, -(-later // _WIDEST_CHUNK)))
-    return Layout(shared, min(context - shared, most), reply, chunk, window)
+    own = min(context - shared, most)
+    return Layout(shared, own, reply, chunk, window, worst_case=prompts + turns * reply)

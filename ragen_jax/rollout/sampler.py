@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from ragen_jax.models import heads
+from ragen_jax.models.cache import Cache
 from ragen_jax.models.decoder import Decoder, Params
-from ragen_jax.rollout.context import Context
+from ragen_jax.rollout.compaction import while_any
+from ragen_jax.rollout.context import Context, Layout
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.span import Tokens
 
@@ -52,55 +54,61 @@ def _draw(log_probs: Float[Array, " vocab"], key: Key[Array, ""]) -> Array:
     return block * side + jnp.argmax(blocks[block] + noise[1])
 
 
+class _Writing(NamedTuple):
+    keys: Key[Array, " rows"]
+    caps: Int[Array, " rows"]
+    newest: Int[Array, " rows"]
+    stop_state: Int[Array, " rows"]
+    reply: Generation
+
+    def running(self) -> Bool[Array, " rows"]:
+        return ~self.reply.stopped & (self.reply.tokens.length < self.caps)
+
+
+@jax.named_scope("sample")
 def generate(
     decoder: Decoder,
     params: Params,
+    layout: Layout,
     codec: Codec,
     context: Context,
     keys: Key[Array, " rows"],
     caps: Int[Array, " rows"],
-    capacity: int,
     sampling: Sampling,
 ) -> tuple[Context, Generation]:
     """Samples until every row has written the stop text, ended its turn or reached its cap.
 
-    A cap of 0 leaves a row alone. No cap may exceed `capacity`.
+    A cap of 0 leaves a row alone. No cap may exceed `layout.reply`.
     """
-    Loop = tuple[Array, Context, Generation, Array]
     stop_seen = len(codec.stop_table) - 1
 
-    def running(reply: Generation) -> Array:
-        return ~reply.stopped & (reply.tokens.length < caps)
-
-    def add_token(loop: Loop) -> Loop:
-        index, context, reply, stop_state = loop
-        active = running(reply)
-        newest = Tokens(context.newest[:, None], active.astype(jnp.int32))
-        hidden, cache = decoder.run(params, newest, context.prefix, context.cache)
+    def add_token(cache: Cache, rows: _Writing) -> tuple[Cache, _Writing]:
+        active, reply, written = rows.running(), rows.reply, rows.reply.tokens.length
+        newest = Tokens(rows.newest[:, None], active.astype(jnp.int32))
+        hidden, cache = decoder.run(params, newest, context.prefix, cache)
         log_probs = heads.next_token_log_probs(
             params, hidden[:, 0], codec.vocab_size, sampling.temperature or 1.0
         )
-        token = jax.vmap(lambda row, key: choose(row, jax.random.fold_in(key, index), sampling))(
-            log_probs, keys
-        )
+        keys = jax.vmap(jax.random.fold_in)(rows.keys, written)
+        token = jax.vmap(lambda row, key: choose(row, key, sampling))(log_probs, keys)
         log_prob, entropy = heads.log_prob_and_entropy(log_probs, token)
-        stop_state = codec.stop_table[stop_state, token].astype(jnp.int32)
+        stop_state = codec.stop_table[rows.stop_state, token].astype(jnp.int32)
 
         def record(buffer: Array, column: Array) -> Array:
-            return buffer.at[:, index].set(jnp.where(active, column, 0))
+            here = active[:, None] & (jnp.arange(layout.reply) == written[:, None])
+            return jnp.where(here, column[:, None], buffer)
 
         reply = Generation(
-            Tokens(record(reply.tokens.data, token), reply.tokens.length + active),
+            Tokens(record(reply.tokens.data, token), written + active),
             record(reply.log_probs, log_prob),
             record(reply.entropies, entropy),
             reply.stopped | (active & (codec.is_end[token] | (stop_state == stop_seen))),
         )
-        context = context._replace(cache=cache, newest=jnp.where(active, token, context.newest))
-        return index + 1, context, reply, stop_state
+        token = jnp.where(active, token, rows.newest)
+        return cache, rows._replace(newest=token, stop_state=stop_state, reply=reply)
 
-    counts, blank = jnp.zeros_like(caps), jnp.zeros((len(caps), capacity))
+    counts, blank = jnp.zeros_like(caps), jnp.zeros((len(caps), layout.reply))
     nothing = Generation(Tokens(blank.astype(jnp.int32), counts), blank, blank, counts > 0)
-    _, context, reply, _ = jax.lax.while_loop(
-        lambda loop: running(loop[2]).any(), add_token, (jnp.int32(0), context, nothing, counts)
-    )
-    return context, reply
+    rows = _Writing(keys, caps, context.newest, counts, nothing)
+    cache, rows = while_any(_Writing.running, add_token, context.cache, rows, layout.shrink_by)
+    return Context(context.prefix, cache, rows.newest), rows.reply

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ragen_jax.models import heads
-from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.models.cache import Cache
+from ragen_jax.models.decoder import Decoder, KeysAndValues, Params
 from ragen_jax.rollout.context import Layout
 from ragen_jax.rollout.trajectories import Dialogue
+from ragen_jax.sharding import row_shards
 from ragen_jax.text.span import Span, Tokens, concatenate, cut, flatten, resize
 
-_LOGITS_PER_CHUNK = 2**26  # 256 MB of float32
+LOGITS_PER_CHUNK = 2**26  # 256 MB of float32 a device
+_WIDTHS = (128, 256, 512, 768, 1024, 1536, 2048, 4096, 8192, 16_384)
 _WORTH_COMPILING = 2**16  # activations a row; each further width is compiled on its own
 
 Result = TypeVar("Result")
@@ -38,9 +41,12 @@ class Scorer:
     vocab_size: int
     temperature: float
 
-    def __call__(self, params: Params, sequences: Sequences) -> tuple[Array, Array]:
+    def __call__(
+        self, params: Params, sequences: Sequences, prefix: KeysAndValues | None = None
+    ) -> tuple[Array, Array]:
         """Log-prob and entropy at each reply token, `[row, turn, token]`."""
-        return self.from_hidden(params, hidden_states(self.decoder, params, sequences), sequences)
+        hidden = hidden_states(self.decoder, params, sequences, prefix)
+        return self.from_hidden(params, hidden, sequences)
 
     def from_hidden(
         self, params: Params, hidden: Array, sequences: Sequences
@@ -69,27 +75,36 @@ def gather_sequences(dialogue: Dialogue, layout: Layout, rows_per_prefix: int) -
     return Sequences(prefixes, cut(whole, shared, whole.length, layout.own), replies, positions)
 
 
+def widths(decoder: Decoder, full: int) -> list[int]:
+    """The steps do not depend on `full`, so room that is not used costs no time."""
+    narrowest = _WORTH_COMPILING / (decoder.architecture.layers * decoder.architecture.width)
+    return [*(width for width in _WIDTHS if narrowest <= width <= 0.9 * full), full]
+
+
 def at_fitting_width(
     decoder: Decoder, function: Callable[[Sequences], Result], sequences: Sequences
 ) -> Result:
     """Calls `function` on the sequences cut to the narrowest of a few static widths that fits."""
-    full, shape = sequences.tokens.capacity, decoder.architecture
-    narrowest = _WORTH_COMPILING / (shape.layers * shape.width)
-    widths = [*(full // n for n in (4, 2) if full // n >= narrowest), full]
 
     def at(width: int) -> Result:
         return function(sequences._replace(tokens=resize(sequences.tokens, width)))
 
-    index = jnp.sum(sequences.tokens.length.max() > jnp.array(widths))
-    return jax.lax.switch(index, [functools.partial(at, width) for width in widths])
+    choices = widths(decoder, sequences.tokens.capacity)
+    index = jnp.sum(sequences.tokens.length.max() > jnp.array(choices))
+    return jax.lax.switch(index, [functools.partial(at, width) for width in choices])
+
+
+def run_prefixes(decoder: Decoder, params: Params, prefixes: Tokens) -> KeysAndValues:
+    cache = decoder.run(params, prefixes)[1]
+    return cache.keys, cache.values
 
 
 def hidden_states(
-    decoder: Decoder, params: Params, sequences: Sequences
+    decoder: Decoder, params: Params, sequences: Sequences, prefix: KeysAndValues | None = None
 ) -> Float[Array, "row position width"]:
-    """A prefix runs once for all of its rows, and gradients flow back through it."""
-    prefix = decoder.run(params, sequences.prefixes)[1] if sequences.prefixes.capacity else None
-    return decoder.run(params, sequences.tokens, prefix)[0]
+    """`prefix` is the result of `run_prefixes`, if it is at hand. Gradients flow back into it."""
+    prefix = prefix or run_prefixes(decoder, params, sequences.prefixes)
+    return decoder.run(params, sequences.tokens, Cache(*prefix, sequences.prefixes.length))[0]
 
 
 def reply_values(head: Params, hidden: Array, sequences: Sequences) -> Array:
@@ -97,13 +112,15 @@ def reply_values(head: Params, hidden: Array, sequences: Sequences) -> Array:
     return _rows_at(heads.values(head, hidden), sequences.positions) * sequences.replies.mask
 
 
+@jax.named_scope("output_head")
 def _reply_log_probs(
     params: Params, hidden: Array, sequences: Sequences, vocab_size: int, temperature: float
 ) -> tuple[Array, Array]:
     replies = sequences.replies
     rows, turns, reply_capacity = replies.data.shape
     most = min(turns * reply_capacity, hidden.shape[1])
-    chunks = min(most, -(-rows * most * vocab_size // _LOGITS_PER_CHUNK))
+    logits = -(-rows // row_shards()) * most * len(params["embedding"])
+    chunks = min(most, -(-logits // LOGITS_PER_CHUNK))
     capacity = -(-most // chunks) * chunks
     # Each row's reply tokens go side by side, so that the chunks at the end are empty.
     targets = flatten(replies, capacity)

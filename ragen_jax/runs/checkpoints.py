@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import jax
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh
 
 from ragen_jax.errors import InputError
 from ragen_jax.runs.folder import FORMAT_VERSION, check_format
-from ragen_jax.sharding import PyTree, weight_shardings
+from ragen_jax.sharding import PyTree, placed_like
 
 _KEPT_STEPS = 3
 
@@ -49,7 +48,9 @@ class Checkpoints:
     def restore(self, step: int, like: Mapping[str, PyTree]) -> dict[str, PyTree]:
         """The items named in `like`, sharded for this mesh whichever one saved them."""
         source = self._folder / str(step)
-        parts = {name: ocp.args.StandardRestore(self._placed(x)) for name, x in like.items()}
+        parts = {
+            name: ocp.args.StandardRestore(placed_like(self._mesh, x)) for name, x in like.items()
+        }
         try:
             header = self._manager.restore(
                 step, args=ocp.args.Composite(format=ocp.args.JsonRestore())
@@ -71,16 +72,9 @@ class Checkpoints:
             return like
         try:
             with ocp.StandardCheckpointer() as checkpointer:
-                return checkpointer.restore(self._folder / "frozen", self._placed(like))
+                return checkpointer.restore(self._folder / "frozen", placed_like(self._mesh, like))
         except Exception as error:
             raise _unreadable(self._folder / "frozen", error) from error
-
-    def _placed(self, like: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            like,
-            weight_shardings(self._mesh, like),
-        )
 
 
 def _unreadable(source: Path, error: Exception) -> InputError:

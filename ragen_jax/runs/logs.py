@@ -9,6 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
+from ragen_jax import hosts
 from ragen_jax.errors import InputError
 from ragen_jax.runs.folder import RunFolder, write_atomically
 
@@ -38,9 +39,12 @@ def read_metrics(folder: RunFolder) -> list[Record]:
 class MetricsLog:
     """Steps from `first_step` on are run again after a resume, so their old records go."""
 
-    def __init__(self, folder: RunFolder, first_step: int) -> None:
-        kept = [record for record in read_metrics(folder) if record["step"] < first_step]
-        write_atomically(folder.metrics, "".join(map(_line, kept)))
+    def __init__(self, folder: RunFolder, records: list[Record], first_step: int) -> None:
+        self.records = [record for record in records if record["step"] < first_step]
+        self._writes = hosts.is_leader()
+        if not self._writes:
+            return
+        write_atomically(folder.metrics, "".join(map(_line, self.records)))
         self._file = folder.metrics.open("a", encoding="utf-8")
         self._events = EventFileWriter(str(folder.tensorboard))
         restart = SessionLog(status=SessionLog.START)
@@ -50,11 +54,15 @@ class MetricsLog:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
-        self._events.close()
+        if self._writes:
+            self._file.close()
+            self._events.close()
 
     def write(self, step: int, metrics: Record) -> None:
-        self._file.write(_line({"step": step, **metrics}))
+        self.records.append({"step": step, **metrics})
+        if not self._writes:
+            return
+        self._file.write(_line(self.records[-1]))
         self._file.flush()
         values = [
             Summary.Value(tag=name, simple_value=value)

@@ -1,9 +1,9 @@
-"""A batch cut into pieces that fit in memory, and the passes of the models over them."""
+"""The models' passes over a batch: what it is trained towards, and its gradient."""
 
-import math
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,18 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
-from ragen_jax.models.decoder import Params
+from ragen_jax.models.decoder import KeysAndValues, Params
 from ragen_jax.rollout.context import Layout
-from ragen_jax.rollout.sequences import Scorer, Sequences, at_fitting_width, gather_sequences
+from ragen_jax.rollout.sequences import Scorer, Sequences, at_fitting_width, run_prefixes
 from ragen_jax.rollout.trajectories import Dialogue, Trajectories
-from ragen_jax.sharding import PyTree, constrain, shard_count
+from ragen_jax.sharding import PyTree, constrain_weights
 from ragen_jax.training import objective
 from ragen_jax.training.objective import Baselines, Metrics, Objective, Targets
+from ragen_jax.training.passes import Bundle, Passes, Piece
 from ragen_jax.training.selection import Filter, Selection
-from ragen_jax.training.state import Optimizer
+from ragen_jax.training.state import Frozen, Optimizer, assemble
 
-Carry = TypeVar("Carry")
+Prefixes = dict[str, KeysAndValues]  # by trunk
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Learner:
     epochs: int
     online_k: int
 
+    @property
+    def passes(self) -> Passes:
+        return Passes(self.group_size, self.minibatch, self.micro_batch)
+
 
 class Batch(NamedTuple):
     """Episodes in the order of training; arrays are `[episode, ...]`."""
@@ -50,24 +55,6 @@ class Batch(NamedTuple):
     turn_rewards: Array
     states: Array
     scales: Array
-
-
-class Piece(NamedTuple):
-    """What one pass takes: a micro-batch's episodes or, under a window, one turn of them."""
-
-    micro_batch: Array
-    first_turn: Array
-    turns: int
-
-    def of(self, tree: PyTree) -> PyTree:
-        """From arrays that are `[micro_batch, row, turn, ...]`."""
-        return jax.tree.map(
-            lambda x: jax.lax.dynamic_slice_in_dim(x[self.micro_batch], *self[1:], axis=1), tree
-        )
-
-    def store(self, whole: Array, part: Array) -> Array:
-        start = self.micro_batch, 0, self.first_turn, 0
-        return jax.lax.dynamic_update_slice(whole, part[None], start)
 
 
 def arrange(played: Trajectories, selection: Selection, group_order: Array) -> Batch:
@@ -85,31 +72,42 @@ def arrange(played: Trajectories, selection: Selection, group_order: Array) -> B
     return jax.tree.map(lambda x: x[order], batch)
 
 
+@jax.named_scope("targets")
 def measure_targets(
     learner: Learner,
     trainable: dict[str, Params],
-    frozen: dict[str, Params],
+    frozen: Frozen,
     batch: Batch,
     updated: ArrayLike = False,
+    *,
+    always_kl: bool = False,
 ) -> Targets:
     """Runs critic and reference on the kept episodes, and the actor if it has been `updated`."""
-    scorer = learner.scorer
+    scorer, models = learner.scorer, assemble(trainable, frozen)
 
-    def scored(measure: Callable[[Sequences], Array], mask: Array, start: Array) -> Array:
-        def fill(piece: Piece, sequences: Sequences, whole: Array) -> Array:
-            return piece.store(whole, at_fitting_width(scorer.decoder, measure, sequences))
+    def scored(trunk: Params, measure: Callable[..., Array], mask: Array, start: Array) -> Array:
+        def fill_bundle(bundle: Bundle, whole: Array) -> Array:
+            prefix = run_prefixes(scorer.decoder, trunk, bundle.prefixes)
 
-        filled = _fold(learner, batch.dialogue, mask, fill, _split(learner, start))
-        return filled.reshape(mask.shape)
+            def fill(piece: Piece, sequences: Sequences, whole: Array) -> Array:
+                part = at_fitting_width(scorer.decoder, lambda x: measure(x, prefix), sequences)
+                return piece.store(whole, part)
+
+            return bundle.fold(fill, whole)
+
+        return learner.passes.fold(learner.layout, batch.dialogue, mask, fill_bundle, start)
+
+    def policy(params: Params, mask: Array, start: Array) -> Array:
+        return scored(params, lambda *inputs: scorer(params, *inputs)[0], mask, start)
 
     log_probs, values, reference, zeros = batch.log_probs, None, None, jnp.zeros(batch.mask.shape)
     if learner.online_k > 1:
-        actor = trainable["actor"]
-        log_probs = scored(lambda x: scorer(actor, x)[0], batch.mask & updated, log_probs)
+        log_probs = policy(models.trunks["actor"], batch.mask & updated, log_probs)
     if learner.objective.critic:
-        values = scored(lambda x: objective.critic_values(scorer, trainable, x), batch.mask, zeros)
-    if "reference" in frozen:
-        reference = scored(lambda x: scorer(frozen["reference"], x)[0], batch.mask, zeros)
+        critic = functools.partial(objective.critic_values, scorer, models)
+        values = scored(models.critic_trunk, critic, batch.mask, zeros)
+    if learner.objective.kl_coef or always_kl:
+        reference = policy(frozen.get("base") or frozen["reference"], batch.mask, zeros)
     targets = objective.estimate_targets(
         learner.objective,
         batch.turn_rewards,
@@ -121,9 +119,11 @@ def measure_targets(
     return targets._replace(advantages=targets.advantages * batch.scales[:, None, None])
 
 
+@jax.named_scope("gradients")
 def accumulate_gradients(
     learner: Learner,
     trainable: dict[str, Params],
+    frozen: Frozen,
     dialogue: Dialogue,
     targets: Targets,
     weights: Array,
@@ -133,56 +133,46 @@ def accumulate_gradients(
 
     `weights` is `[episode, turn, token]`. A piece in which it is zero costs nothing.
     """
+    decoder = learner.scorer.decoder
 
     def loss(
-        trainable: dict[str, Params], sequences: Sequences, targets: Targets, weights: Array
+        inputs: tuple[dict[str, Params], Prefixes], piece: Piece, sequences: Sequences
     ) -> tuple[Array, Metrics]:
+        models, own = assemble(inputs[0], frozen), piece.of(weights)
         terms = objective.loss_terms(
-            learner.objective, learner.scorer, trainable, sequences, targets
+            learner.objective, learner.scorer, models, inputs[1], sequences, piece.of(targets)
         )
         total = sum(coefficients[name] * x for name, x in terms.items() if name in coefficients)
-        share = jnp.sum(total * weights)
-        sums = {name: jnp.sum(x, where=weights > 0, dtype=jnp.float32) for name, x in terms.items()}
-        return share, sums | {"loss": share}
+        sums = {name: jnp.sum(x, where=own > 0, dtype=jnp.float32) for name, x in terms.items()}
+        share, tokens = jnp.sum(total * own), sequences.tokens
+        return share, sums | {
+            "loss": share,
+            "slots": tokens.data.size,
+            "filled": tokens.length.sum(),
+        }
 
-    per_token = _split(learner, (targets, weights))
+    def add_bundle(bundle: Bundle, totals: PyTree) -> PyTree:
+        """The gradients at a prefix's keys and values add up, and go back through it once."""
 
-    def add(piece: Piece, sequences: Sequences, totals: PyTree) -> PyTree:
-        def added(sequences: Sequences) -> PyTree:
-            share = jax.grad(loss, has_aux=True)(trainable, sequences, *piece.of(per_token))
-            return optax.tree.add(totals, share)
+        def run(trainable: dict[str, Params]) -> Prefixes:
+            trunks, tokens = assemble(trainable, frozen).trunks, bundle.prefixes
+            return {name: run_prefixes(decoder, trunk, tokens) for name, trunk in trunks.items()}
 
-        return at_fitting_width(learner.scorer.decoder, added, sequences)
+        prefixes, backward = jax.vjp(run, trainable)
 
-    sums = {name: jnp.zeros(()) for name in ("loss", *objective.term_names(targets))}
-    return _fold(learner, dialogue, weights > 0, add, (optax.tree.zeros_like(trainable), sums))
+        def add(piece: Piece, sequences: Sequences, totals: PyTree) -> PyTree:
+            def added(sequences: Sequences) -> PyTree:
+                share = jax.grad(loss, has_aux=True)((trainable, prefixes), piece, sequences)
+                (gradients, at_prefixes), sums = optax.tree.add(totals, share)
+                return (constrain_weights(gradients), at_prefixes), sums
 
+            return at_fitting_width(decoder, added, sequences)
 
-def _split(learner: Learner, tree: PyTree) -> PyTree:
-    tree = jax.tree.map(lambda x: x.reshape(-1, learner.micro_batch, *x.shape[1:]), tree)
-    return constrain(tree, None, "rows")
+        zeros = optax.tree.zeros_like(prefixes, jnp.float32)
+        (gradients, at_prefixes), sums = bundle.fold(add, ((totals[0], zeros), totals[1]))
+        (through,) = backward(optax.tree.cast_like(at_prefixes, prefixes))
+        return constrain_weights(optax.tree.add(gradients, through)), sums
 
-
-def _fold(
-    learner: Learner,
-    dialogue: Dialogue,
-    mask: Array,
-    body: Callable[[Piece, Sequences, Carry], Carry],
-    carry: Carry,
-) -> Carry:
-    """Calls `body` on each piece that has a token in `mask`."""
-    turns = 1 if learner.layout.window else mask.shape[1]
-    dialogue, wanted = _split(learner, (dialogue, mask.any(-1)))
-    wanted = wanted.any(1).reshape(len(wanted), -1, turns).any(-1)
-    micro_batches, first_turns = jnp.nonzero(wanted, size=wanted.size)
-    # Rows share a prefix only if they are of one group and on one device.
-    rows_per_device = learner.micro_batch // shard_count(jax.sharding.get_abstract_mesh(), "rows")
-    rows_per_prefix = math.gcd(learner.group_size, rows_per_device)
-
-    def visit(index: Array, carry: Carry) -> Carry:
-        piece = Piece(micro_batches[index], first_turns[index], turns)
-        openings = jax.tree.map(lambda x: x[piece.micro_batch], dialogue.openings)
-        part = Dialogue(openings, *piece.of((dialogue.prompts, dialogue.replies)))
-        return body(piece, gather_sequences(part, learner.layout, rows_per_prefix), carry)
-
-    return jax.lax.fori_loop(0, wanted.sum(), visit, carry)
+    sums = dict.fromkeys(["loss", "slots", "filled", *objective.term_names(targets)], jnp.zeros(()))
+    totals = constrain_weights(optax.tree.zeros_like(trainable)), sums
+    return learner.passes.fold(learner.layout, dialogue, weights > 0, add_bundle, totals)

@@ -1,7 +1,6 @@
 """What a training run prints."""
 
 import contextlib
-import math
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 import jax
 from tqdm.auto import tqdm
 
+from ragen_jax import hosts
 from ragen_jax.diagnostics import messages
 from ragen_jax.diagnostics.cross_scoring import SAMPLES
 from ragen_jax.diagnostics.watch import Watch
@@ -20,15 +20,23 @@ from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import Record
 from ragen_jax.text.tokenizer import Tokenizer
 from ragen_jax.training.experiment import Experiment
+from ragen_jax.training.memory import compiled_bytes
 
 
-def opening(experiment: Experiment) -> None:
+def setting(experiment: Experiment) -> None:
     mesh, decoder = experiment.mesh, experiment.rollout.decoder
     axes = " x ".join(f"{size} {name}" for name, size in mesh.shape.items())
     print(f"Devices: {mesh.size} x {mesh.devices.flat[0].device_kind}, as {axes}")
-    shapes = jax.eval_shape(decoder.initial_params, jax.random.key(0))
-    weights = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes))
-    print(f"Model: {experiment.config.model.path}, {weights:,} weights, {decoder.dtype} compute")
+    rank = experiment.config.lora.rank
+    print(
+        f"Model: {experiment.config.model.path}, {decoder.weight_count():,} weights"
+        f"{f' under LoRA of rank {rank}' if rank else ''}, {decoder.dtype} compute, "
+        f"{decoder.kernel or 'XLA'} attention"
+    )
+
+
+def opening(experiment: Experiment) -> None:
+    setting(experiment)
     for evaluator in experiment.evaluators:
         print(f"Random policy on {evaluator.tag}: {evaluator.random_success():.1%} success")
     sys.stdout.flush()
@@ -41,9 +49,7 @@ def sample_episode(evaluator: Evaluator, tokenizer: Tokenizer, played: Trajector
 
 
 def memory(step: jax.stages.Compiled) -> None:
-    if use := step.memory_analysis():
-        outputs = use.output_size_in_bytes - use.alias_size_in_bytes
-        total = use.argument_size_in_bytes + use.temp_size_in_bytes + outputs
+    if total := compiled_bytes(step):
         print(f"The compiled step takes {total / 1e9:.2f} GB a device.", flush=True)
 
 
@@ -51,7 +57,9 @@ class Progress(contextlib.AbstractContextManager):
     """The progress bar, and the lines written above it."""
 
     def __init__(self, step: int, last: int) -> None:
-        self._bar = tqdm(None, "train", last, initial=step, mininterval=1)
+        self._bar = tqdm(
+            None, "train", last, initial=step, mininterval=1, disable=not hosts.is_leader()
+        )
         self._regime, self._warned = "", dict.fromkeys(["echo_trap", "template_collapse"], False)
 
     def __exit__(self, *_: object) -> None:

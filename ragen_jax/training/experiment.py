@@ -49,9 +49,9 @@ class Experiment:
 
 
 def build_experiment(
-    config: ConfigDict, saved: tuple[Architecture, Tokenizer] | None = None
+    config: ConfigDict, model: tuple[Architecture, Tokenizer | None] | None = None
 ) -> Experiment:
-    """`config` has been validated. A resumed run passes the model that it `saved`."""
+    """`config` has been validated. A resumed run passes its saved `model`."""
     mesh = make_mesh(**config.mesh)
     validate_batch(config, shard_count(mesh, "rows"))
     arena = build.build_arena(config, "train")
@@ -61,17 +61,17 @@ def build_experiment(
         group_size=1,
         shows_solutions=config.warm_start.actions == "solver",
     )
-    architecture, tokenizer = saved or _named_model(config)
+    architecture, tokenizer = model or _named_model(config)
     decoder = build.build_decoder(config, architecture, mesh)
 
     found = survey(demonstrations, _SURVEYED_EPISODES)
     if tokenizer is None:
         tokenizer = _builtin_tokenizer(config, arena, found)
-        decoder = decoder.clone(
-            architecture=dataclasses.replace(architecture, vocab_size=tokenizer.size)
-        )
+    if config.model.path == BUILTIN:
+        architecture = dataclasses.replace(architecture, vocab_size=tokenizer.size)
+        decoder = decoder.clone(architecture=architecture)
     sampling = Sampling(config.train.temperature)
-    rollout, codec = build.build_rollout(config, decoder, tokenizer, arena, found, sampling)
+    rollout, codec = build.build_rollout(config, decoder, tokenizer, arena, found, sampling, mesh)
     learner = build_learner(config, rollout, tokenizer.size, mesh)
     evaluators = build_evaluators(config, decoder, tokenizer, mesh)
     diagnostics = Diagnostics(**config.diagnostics)

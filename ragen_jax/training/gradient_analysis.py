@@ -25,7 +25,7 @@ def analyze_gradients(
     groups, order = len(learner.group_tasks), jnp.argsort(selection.reward_std)
     selection = selection._replace(kept=jnp.ones(groups, bool), scales=jnp.ones(groups))
     batch = arrange(played, selection, order)
-    targets = measure_targets(learner, trainable, frozen, batch)
+    targets = measure_targets(learner, trainable, frozen, batch, always_kl=True)
     buckets = np.arange(groups) * GRADIENT_BUCKETS // groups
 
     def norm(index: Array) -> Array:
@@ -34,7 +34,7 @@ def analyze_gradients(
         weights = losses.token_weights(mask, learner.objective.aggregation)
         only = {name: 1.0 * (term == place) for place, name in enumerate(_TERMS.values())}
         gradients, _ = accumulate_gradients(
-            learner, trainable, batch.dialogue, targets, weights, only
+            learner, trainable, frozen, batch.dialogue, targets, weights, only
         )
         return optax.tree.norm(gradients["actor"])
 

@@ -1,29 +1,34 @@
 """The host's part of training: call the compiled step, then log, evaluate and save."""
 
 import contextlib
+import shlex
 import signal
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
 from ml_collections import ConfigDict
 
+from ragen_jax import hosts
 from ragen_jax.config.loading import flatten
 from ragen_jax.config.validation import validate
 from ragen_jax.diagnostics.information import REGIMES
 from ragen_jax.diagnostics.messages import stop_reason
 from ragen_jax.diagnostics.watch import observe_validation
 from ragen_jax.evaluation.metrics import summarize
+from ragen_jax.models.decoder import Params
 from ragen_jax.runs.checkpoints import Checkpoints, latest_step
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import MetricsLog, Record, read_metrics
 from ragen_jax.sharding import replicated
 from ragen_jax.training import console, start
 from ragen_jax.training.experiment import Experiment, build_experiment
-from ragen_jax.training.state import TrainState
+from ragen_jax.training.state import Frozen, TrainState, actor_of
 from ragen_jax.training.step import Diagnostics, Report, make_step
+from ragen_jax.training.throughput import mesh_peak
 
 
 class Ending(NamedTuple):
@@ -32,8 +37,8 @@ class Ending(NamedTuple):
     interrupted: bool = False
 
 
-def train(config: ConfigDict, folder: RunFolder) -> Ending:
-    """Trains up to `train.steps`, resuming what `folder` holds."""
+def train(config: ConfigDict, folder: RunFolder, *, profile: bool = False) -> Ending:
+    """Trains up to `train.steps`, resuming what `folder` holds. `profile` traces one step."""
     validate(config)
     folder.check_writable()
     if folder.config.exists():
@@ -54,68 +59,74 @@ def train(config: ConfigDict, folder: RunFolder) -> Ending:
         print(f"Resuming from step {resumed}.")
 
     # All input has been read and found good. Only from here on is anything written.
-    folder.write_settings(flatten(config))
+    hosts.wait_for_all("input read")
+    if hosts.is_leader():
+        folder.write_settings(flatten(config))
+        if resumed is None:
+            folder.write_model(experiment.rollout.decoder.architecture, experiment.tokenizer)
     with (
-        MetricsLog(folder, first_step=0 if resumed is None else resumed + 1) as log,
+        MetricsLog(folder, records, first_step=0 if resumed is None else resumed + 1) as log,
         Checkpoints(folder.checkpoints, experiment.mesh) as checkpoints,
     ):
         if resumed is None:
-            folder.write_model(experiment.rollout.decoder.architecture, experiment.tokenizer)
-            log.write(0, _evaluate(experiment, state, show_episode=True))
+            log.write(0, _evaluate(experiment, actor_of(state, frozen), show_episode=True))
             checkpoints.save_frozen(frozen)
             checkpoints.save(0, start.checkpoint_items(state))
-        ending = _run_steps(experiment, state, frozen, log, checkpoints)
+        traces = folder.tensorboard if profile else None
+        ending = _run_steps(experiment, state, frozen, log, checkpoints, traces)
     if ending.early_stop:
         print(f"Stopped early and saved at step {ending.step}: {ending.early_stop}")
     if ending.interrupted:
         print(f"Stopped and saved at step {ending.step}. The same command resumes the run.")
     else:
-        console.closing(folder, read_metrics(folder))
+        console.closing(folder, log.records)
     return ending
 
 
 def _run_steps(
     experiment: Experiment,
     state: TrainState,
-    frozen: start.Frozen,
+    frozen: Frozen,
     log: MetricsLog,
     checkpoints: Checkpoints,
+    traces: Path | None,
 ) -> Ending:
     config, mesh, step = experiment.config, experiment.mesh, int(state.step)
     last, limits = config.train.steps, config.early_stop.to_dict()
     early_stop = stop_reason(jax.device_get(state.watch), limits)
     if step == last or early_stop:
         return Ending(step, early_stop)
-    inputs = (
-        frozen,
-        *jax.device_put((experiment.codec, jax.random.key(config.seed.train)), replicated(mesh)),
-    )
+    seed = jax.random.key(config.seed.train)
+    inputs = frozen, *jax.device_put((experiment.codec, seed), replicated(mesh))
     # Compiled ahead of time, so a second compilation would be an error and not a silent cost.
     program = make_step(experiment.rollout, experiment.learner, experiment.diagnostics, mesh, state)
     train_step = program.lower(state, *inputs).compile()
     console.memory(train_step)
+    peak = mesh_peak(mesh, experiment.rollout.decoder.dtype)
+    traced = min(step + 2, last)  # the first call also loads the program
 
     def due(period: int) -> bool:
         return period > 0 and step % period == 0
 
     with _stop_requests() as request, console.Progress(step, last) as progress:
         while True:
-            began = time.perf_counter()
-            state, report = train_step(state, *inputs)
             step += 1
-            metrics = _read_report(experiment.diagnostics, step, report)
-            metrics["time/step"] = time.perf_counter() - began
+            with _tracing(traces if step == traced else None):
+                began = time.perf_counter()
+                state, report = train_step(state, *inputs)
+                metrics = _read_report(experiment.diagnostics, step, report)
+                metrics |= _rates(metrics, time.perf_counter() - began, peak)
             if evaluated := due(config.train.eval_every):
-                metrics |= _evaluate(experiment, state)
+                metrics |= _evaluate(experiment, actor_of(state, frozen))
                 best = max(console.validation_success(metrics).values())
                 state = state._replace(watch=observe_validation(state.watch, best))
             watch = jax.device_get(state.watch)
             early_stop = stop_reason(watch, limits)
             finished = step == last or early_stop is not None
             if finished and not evaluated:
-                metrics |= _evaluate(experiment, state)
+                metrics |= _evaluate(experiment, actor_of(state, frozen))
             log.write(step, metrics)
-            stopping = finished or request.is_set()
+            stopping = finished or hosts.on_any(request.is_set())
             if stopping or due(config.train.save_every):
                 checkpoints.save(step, start.checkpoint_items(state))
             progress.show(step, metrics, watch)
@@ -132,12 +143,27 @@ def _read_report(diagnostics: Diagnostics, step: int, report: Report) -> Record:
     }
 
 
-def _evaluate(
-    experiment: Experiment, state: TrainState, show_episode: bool = False
-) -> dict[str, float]:
+def _rates(metrics: Record, seconds: float, peak: float) -> Record:
+    return {
+        "time/step": seconds,
+        "time/tokens_per_second": metrics["train/tokens"] / seconds,
+        "time/sampled_tokens_per_second": metrics["train/sampled_tokens"] / seconds,
+        "time/flop_utilization": metrics["train/flops"] / seconds / peak,
+    }
+
+
+@contextlib.contextmanager
+def _tracing(folder: Path | None) -> Iterator[None]:
+    with jax.profiler.trace(folder) if folder else contextlib.nullcontext():
+        yield
+    if folder:
+        print(f"A step is traced. To see it: pip install xprof; xprof {shlex.quote(str(folder))}")
+
+
+def _evaluate(experiment: Experiment, actor: Params, show_episode: bool = False) -> Record:
     metrics: dict[str, float] = {}
     for evaluator in experiment.evaluators:
-        played = evaluator.play(state.trainable["actor"])
+        played = evaluator.play(actor)
         if show_episode and evaluator is experiment.evaluators[0]:
             console.sample_episode(evaluator, experiment.tokenizer, played)
         summary = summarize(played, evaluator.rollout.arena.group_size)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ragen_jax.algos import advantages, losses
-from ragen_jax.models.decoder import Params
+from ragen_jax.models.decoder import KeysAndValues
 from ragen_jax.rollout.sequences import Scorer, Sequences, hidden_states, reply_values
+from ragen_jax.training.state import Models
 
 Metrics = dict[str, Array]
 
@@ -100,26 +101,24 @@ def estimate_targets(
 
 
 def critic_values(
-    scorer: Scorer, trainable: dict[str, Params], sequences: Sequences, hidden: Array | None = None
+    scorer: Scorer, models: Models, sequences: Sequences, prefix: KeysAndValues
 ) -> Array:
-    """`hidden` is the actor's, if it is at hand."""
-    critic = trainable["critic"]
-    if hidden is None or "trunk" in critic:
-        hidden = hidden_states(scorer.decoder, critic.get("trunk", trainable["actor"]), sequences)
-    return reply_values(critic["head"], hidden, sequences)
+    hidden = hidden_states(scorer.decoder, models.critic_trunk, sequences, prefix)
+    return reply_values(models.value_head, hidden, sequences)
 
 
 def loss_terms(
     objective: Objective,
     scorer: Scorer,
-    trainable: dict[str, Params],
+    models: Models,
+    prefixes: dict[str, KeysAndValues],
     sequences: Sequences,
     targets: Targets,
 ) -> Metrics:
     """The terms of the loss and a few further measures, each `[row, turn, token]`."""
-    old = targets.baselines
-    hidden = hidden_states(scorer.decoder, trainable["actor"], sequences)
-    log_probs, entropies = scorer.from_hidden(trainable["actor"], hidden, sequences)
+    old, actor = targets.baselines, models.trunks["actor"]
+    hidden = hidden_states(scorer.decoder, actor, sequences, prefixes["actor"])
+    log_probs, entropies = scorer.from_hidden(actor, hidden, sequences)
     log_ratio = log_probs - old.log_probs
     terms = {"entropy": entropies, "log_prob_gap": jnp.abs(jax.lax.stop_gradient(log_ratio))}
     terms["policy_loss"], terms["clipped"] = losses.clipped_surrogate(
@@ -128,7 +127,10 @@ def loss_terms(
     if old.reference_log_probs is not None:
         terms["kl"] = losses.kl(log_probs, old.reference_log_probs, objective.kl_estimator)
     if old.values is not None and targets.value_targets is not None:
-        values = critic_values(scorer, trainable, sequences, hidden)
+        if "critic" in prefixes:
+            values = critic_values(scorer, models, sequences, prefixes["critic"])
+        else:
+            values = reply_values(models.value_head, hidden, sequences)
         terms["value_loss"] = losses.clipped_value_error(
             values, old.values, targets.value_targets, objective.value_clip
         )

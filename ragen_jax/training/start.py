@@ -7,20 +7,21 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
+from ragen_jax import hosts
+from ragen_jax.config.build import split_weights
 from ragen_jax.config.defaults import BUILTIN, default_config
 from ragen_jax.config.loading import apply, flatten
 from ragen_jax.diagnostics.watch import Watch
 from ragen_jax.errors import InputError
+from ragen_jax.models import lora
 from ragen_jax.models.decoder import Params
 from ragen_jax.models.huggingface import load_params, locate_model
 from ragen_jax.runs.checkpoints import Checkpoints
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.sharding import PyTree, init_sharded
 from ragen_jax.training.experiment import Experiment
-from ragen_jax.training.state import TrainState
+from ragen_jax.training.state import Frozen, TrainState
 from ragen_jax.training.warm_start import WarmStart, warm_start
-
-Frozen = dict[str, Params]
 
 # What a resumed run may change: none of it alters what is being optimised.
 _FREE_ON_RESUME = (
@@ -30,6 +31,8 @@ _FREE_ON_RESUME = (
     "train.micro_batch",
     "model.remat",
     "model.dtype",
+    "model.attention",
+    "rollout.gather_weights",
     "seed.val",
     "eval.",
     "diagnostics.collapse_",
@@ -62,18 +65,31 @@ def initial_actor(experiment: Experiment) -> Params:
     weights_key, levels_key = jax.random.split(
         jax.random.fold_in(jax.random.key(config.seed.train), 2**31)
     )
-    if builtin := config.model.path == BUILTIN:
+    builtin, plan = config.model.path == BUILTIN, warm_start_plan(experiment)
+    warmed = plan.steps and (builtin or config.warm_start.actions != "auto")
+    if builtin:
         params = init_sharded(mesh, decoder.initial_params, weights_key)
     else:
-        params = load_params(locate_model(config.model.path), decoder, mesh)
-    steps, rate = config.warm_start.steps, config.warm_start.learning_rate
-    if steps and (builtin or config.warm_start.actions != "auto"):
-        plan = WarmStart(decoder, experiment.demonstrations, experiment.rollout.layout, steps, rate)
+        dtype = lora.BASE_DTYPE if config.lora.rank and not warmed else jnp.float32
+        params = load_params(locate_model(config.model.path), decoder, mesh, dtype)
+    if warmed:
         progress = warm_start(plan, params, experiment.codec, levels_key, mesh)
-        with tqdm(progress, "warm start", steps, mininterval=1) as bar:
+        quiet = not hosts.is_leader()
+        with tqdm(progress, "warm start", plan.steps, mininterval=1, disable=quiet) as bar:
             for params, loss in bar:  # noqa: B007 (the last weights are the result)
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
     return params
+
+
+def warm_start_plan(experiment: Experiment) -> WarmStart:
+    rollout, settings = experiment.rollout, experiment.config.warm_start
+    arena = experiment.demonstrations
+    return WarmStart(rollout.decoder, arena, rollout.layout, settings.steps, settings.learning_rate)
+
+
+def state_shapes(experiment: Experiment) -> tuple[TrainState, Frozen]:
+    actor = experiment.rollout.decoder.param_shapes()
+    return jax.eval_shape(lambda actor: _from_actor(experiment, actor), actor)
 
 
 def new_state(experiment: Experiment, actor: Params) -> tuple[TrainState, Frozen]:
@@ -83,11 +99,7 @@ def new_state(experiment: Experiment, actor: Params) -> tuple[TrainState, Frozen
 def restore_state(
     experiment: Experiment, checkpoints: Checkpoints, step: int
 ) -> tuple[TrainState, Frozen]:
-    like, frozen = jax.eval_shape(
-        lambda: _from_actor(
-            experiment, experiment.rollout.decoder.initial_params(jax.random.key(0))
-        )
-    )
+    like, frozen = state_shapes(experiment)
     items = checkpoints.restore(step, checkpoint_items(like))
     optimizer, watch = items.pop("optimizer"), Watch(**items.pop("watch"))
     state = TrainState(optimizer["step"], items, optimizer["moments"], watch)
@@ -102,6 +114,8 @@ def checkpoint_items(state: TrainState) -> dict[str, PyTree]:
 
 def _from_actor(experiment: Experiment, actor: Params) -> tuple[TrainState, Frozen]:
     objective = experiment.learner.objective
-    needs_reference = objective.kl_coef or experiment.diagnostics.gradients_every
-    frozen = {"reference": jax.tree.map(jnp.copy, actor)} if needs_reference else {}
-    return experiment.learner.optimizer.initial_state(actor, objective.critic), frozen
+    trained, frozen = split_weights(experiment.config, actor)
+    if not frozen and (objective.kl_coef or experiment.diagnostics.gradients_every):
+        frozen = {"reference": jax.tree.map(jnp.copy, actor)}
+    width = experiment.rollout.decoder.architecture.width
+    return experiment.learner.optimizer.initial_state(trained, objective.critic, width), frozen

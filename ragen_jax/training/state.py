@@ -9,17 +9,45 @@ import optax
 from jaxtyping import Array
 
 from ragen_jax.diagnostics.watch import Watch, new_watch
-from ragen_jax.models import heads
+from ragen_jax.models import heads, lora
 from ragen_jax.models.decoder import Params
+
+# Under LoRA, the "base". Otherwise the KL "reference", if one is needed.
+Frozen = dict[str, Params]
 
 
 class TrainState(NamedTuple):
-    """`trainable` has "actor" and, for PPO, "critic": a "head" and perhaps a "trunk" of its own."""
+    """`trainable` has "actor" and, for PPO, "critic": a "head" and perhaps a "trunk" of its own.
+
+    Under LoRA, actor and trunk are adapters only.
+    """
 
     step: Array
     trainable: dict[str, Params]
     moments: dict[str, optax.OptState]
     watch: Watch
+
+
+class Models(NamedTuple):
+    """Weights that the decoder can run."""
+
+    trunks: dict[str, Params]  # "actor" and, if it has its own, "critic"
+    value_head: Params
+
+    @property
+    def critic_trunk(self) -> Params:
+        return self.trunks.get("critic", self.trunks["actor"])
+
+
+def assemble(trainable: dict[str, Params], frozen: Frozen) -> Models:
+    critic = trainable.get("critic", {})
+    trunks = {"actor": trainable["actor"], "critic": critic.get("trunk")}
+    whole = {name: lora.attach(frozen.get("base"), x) for name, x in trunks.items() if x}
+    return Models(whole, critic.get("head", {}))
+
+
+def actor_of(state: TrainState, frozen: Frozen) -> Params:
+    return assemble(state.trainable, frozen).trunks["actor"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +83,7 @@ class Optimizer:
             optax.adamw(rate, self.beta1, self.beta2, self.epsilon, weight_decay=self.weight_decay),
         )
 
+    @jax.named_scope("optimizer")
     def apply(self, state: TrainState, gradients: dict[str, Params]) -> tuple[TrainState, Array]:
         """One update, and whether it was made: non-finite gradients change nothing."""
         trainable, moments = {}, {}
@@ -67,11 +96,11 @@ class Optimizer:
         updated = state._replace(trainable=trainable, moments=moments)
         return optax.tree.where(finite, updated, state), finite
 
-    def initial_state(self, actor: Params, critic: str | None) -> TrainState:
+    def initial_state(self, actor: Params, critic: str | None, width: int) -> TrainState:
         """`critic` is "head" (on the actor's trunk), "separate" (on a copy of it) or None."""
         trainable = {"actor": actor}
         if critic:
-            trainable["critic"] = {"head": heads.initial_value_head(actor["embedding"].shape[1])}
+            trainable["critic"] = {"head": heads.initial_value_head(width)}
         if critic == "separate":
             trainable["critic"]["trunk"] = jax.tree.map(jnp.copy, actor)
         step = jnp.zeros((), jnp.int32)

@@ -19,7 +19,7 @@ from ragen_jax.text.codec import Codec
 from ragen_jax.training.batch import Learner
 from ragen_jax.training.gradient_analysis import analyze_gradients
 from ragen_jax.training.objective import Metrics
-from ragen_jax.training.state import TrainState
+from ragen_jax.training.state import TrainState, actor_of
 from ragen_jax.training.update import update
 
 Report = dict[str, Metrics]  # by section, such as "train"
@@ -50,7 +50,7 @@ def make_step(
     ) -> tuple[TrainState, Report]:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             play_key, sample_key = jax.random.split(jax.random.fold_in(seed, state.step))
-            played = roll_out(rollout, state.trainable["actor"], codec, play_key)
+            played = roll_out(rollout, actor_of(state, frozen), codec, play_key)
             state, report = _diagnose(learner, diagnostics, state, frozen, played, sample_key)
             state, learnt = update(learner, state, frozen, played)
 
@@ -64,6 +64,7 @@ def make_step(
     return jax.jit(train_step, out_shardings=shardings, donate_argnums=0)
 
 
+@jax.named_scope("diagnostics")
 def _diagnose(
     learner: Learner,
     diagnostics: Diagnostics,
@@ -81,7 +82,7 @@ def _diagnose(
 
     report: Report = {}
     if diagnostics.collapse_every:
-        inputs = learner.scorer, learner.layout, state.trainable["actor"], played, key
+        inputs = learner.scorer, learner.layout, actor_of(state, frozen), played, key
         due, samples = if_due(
             SAMPLES[0], lambda: measure_collapse(*inputs, diagnostics.collapse_samples)
         )
@@ -104,6 +105,8 @@ def _describe(played: Trajectories) -> Metrics:
         "num_actions": played.num_actions.mean(),
         "invalid": jnp.sum(played.played & ~played.turns.valid) / turns,
         "entropy": played.turns.entropies.sum() / jnp.maximum(tokens, 1),
+        "tokens": sum(part.length.sum() for part in played.dialogue),
+        "sampled_tokens": tokens,
         "reply_tokens": tokens / turns,
         "think_tokens": played.turns.think_lengths.sum() / turns,
         "grounding_rate": facts.true.sum() / jnp.maximum(jnp.sum(facts.true + facts.false), 1),

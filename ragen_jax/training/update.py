@@ -6,7 +6,6 @@ import optax
 from jaxtyping import Array
 
 from ragen_jax.algos import losses
-from ragen_jax.models.decoder import Params
 from ragen_jax.rollout.trajectories import Trajectories
 from ragen_jax.training.batch import (
     Batch,
@@ -17,14 +16,14 @@ from ragen_jax.training.batch import (
 )
 from ragen_jax.training.objective import Metrics, Targets, term_names
 from ragen_jax.training.selection import select
-from ragen_jax.training.state import TrainState
+from ragen_jax.training.state import Frozen, TrainState
+from ragen_jax.training.throughput import forward_flops
 
 _Progress = tuple[TrainState, Metrics]
 
 
-def update(
-    learner: Learner, state: TrainState, frozen: dict[str, Params], played: Trajectories
-) -> _Progress:
+@jax.named_scope("update")
+def update(learner: Learner, state: TrainState, frozen: Frozen, played: Trajectories) -> _Progress:
     selection = select(learner.objective, learner.filter, learner.group_tasks, played)
     batch = arrange(played, selection, jnp.argsort(~selection.kept, stable=True))
     minibatches = -(-selection.kept.sum() * learner.group_size // learner.minibatch)
@@ -35,15 +34,17 @@ def update(
 
     def train_round(index: Array, progress: _Progress) -> _Progress:
         targets = find_targets(progress[0], index > 0)
+        inputs = learner, frozen, batch, targets
         return jax.lax.fori_loop(
             0,
             learner.epochs * minibatches,
-            lambda at, progress: _train(learner, batch, targets, at % minibatches, *progress),
+            lambda at, progress: _train(*inputs, at % minibatches, *progress),
             progress,
         )
 
     names = term_names(find_targets.eval_shape(state, jnp.array(False)))
-    totals = dict.fromkeys([*names, "loss", "grad_norm", "skipped", "updates", "tokens"], 0.0)
+    counts = "skipped", "updates", "tokens", "slots", "filled"
+    totals = dict.fromkeys([*names, "loss", "grad_norm", *counts], 0.0)
     state, totals = jax.lax.fori_loop(jnp.int32(0), learner.online_k, train_round, (state, totals))
 
     tokens, updates = (jnp.maximum(totals[name], 1) for name in ("tokens", "updates"))
@@ -51,11 +52,25 @@ def update(
     metrics |= {name: totals[name] / updates for name in ("loss", "grad_norm")}
     metrics |= {name: totals[name] for name in ("log_prob_gap", "skipped", "updates")}
     metrics |= {"reward_std": selection.reward_std.mean(), "kept_groups": selection.kept.mean()}
+    metrics["padding"] = (totals["slots"] - totals["filled"]) / jnp.maximum(totals["slots"], 1)
+    metrics["flops"] = _step_flops(learner, "base" in frozen, played, selection.kept)
     return state, metrics
+
+
+def _step_flops(learner: Learner, lora: bool, played: Trajectories, kept: Array) -> Array:
+    """Of rollout and update. Padding, recomputation, adapters and diagnostics do not count."""
+    goal, shape = learner.objective, learner.scorer.decoder.architecture
+    layers, head = forward_flops(shape, learner.layout, played.dialogue, learner.group_size)
+    trained = (layers + head + layers * (goal.critic == "separate")) * (2 if lora else 3)
+    scored = layers * bool(goal.critic) + (layers + head) * bool(goal.kl_coef)
+    rescored = (learner.online_k - 1) * (layers + head)
+    updates = learner.online_k * (learner.epochs * trained + scored) + rescored
+    return jnp.sum(layers + head + kept * updates)
 
 
 def _train(
     learner: Learner,
+    frozen: Frozen,
     batch: Batch,
     targets: Targets,
     minibatch: Array,
@@ -66,9 +81,8 @@ def _train(
         batch.mask & (jnp.arange(len(batch.mask)) // learner.minibatch == minibatch)[:, None, None]
     )
     weights = losses.token_weights(mask, learner.objective.aggregation)
-    gradients, sums = accumulate_gradients(
-        learner, state.trainable, batch.dialogue, targets, weights, learner.objective.coefficients
-    )
+    inputs = batch.dialogue, targets, weights, learner.objective.coefficients
+    gradients, sums = accumulate_gradients(learner, state.trainable, frozen, *inputs)
     state, applied = learner.optimizer.apply(state, gradients)
     # Only the first minibatch runs on the weights that sampled it.
     sums["log_prob_gap"] *= (totals["updates"] == 0) / jnp.maximum(mask.sum(), 1)

@@ -7,53 +7,16 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import chex
 import jax
-import orbax.checkpoint as ocp
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ragen_jax.cli.main import main
 from ragen_jax.diagnostics.information import REGIMES
 from ragen_jax.training import console
-
-ROOT = Path(__file__).parents[2]
-SMALL = {
-    "builtin.layers": 1,
-    "builtin.width": 16,
-    "warm_start.steps": 60,
-    "warm_start.episodes": 8,
-    "warm_start.learning_rate": 0.03,
-    "train.groups": 4,
-    "train.minibatch": 16,
-    "train.steps": 4,
-    "train.save_every": 3,
-    "eval.tags": "Bandit",
-    "eval.groups": 8,
-    "algorithm.kl_coef": 0.1,
-    "diagnostics.collapse_every": 2,
-    "mesh.data": 1,
-}
-
-
-def train(workdir, changes=(), config="bandit"):
-    flags = [f"--config.{name}={value}" for name, value in (SMALL | dict(changes)).items()]
-    return main(["train", f"--config={config}", f"--workdir={workdir}", *flags])
-
-
-def records(workdir):
-    lines = (workdir / "metrics.jsonl").read_text().splitlines()
-    return [{k: v for k, v in json.loads(line).items() if k != "time/step"} for line in lines]
-
-
-def checkpoint(workdir, step, parts=("actor", "critic", "optimizer", "watch")):
-    return [ocp.PyTreeCheckpointer().restore(workdir / f"checkpoints/{step}/{x}") for x in parts]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from tests.cli.small_run import ROOT, checkpoint, contents, records, train
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +94,41 @@ def test_an_early_stop_evaluates_saves_and_holds(tmp_path, capsys):
     chex.assert_trees_all_equal(first, second)
 
 
+def test_a_profile_is_saved(workdir):
+    assert train(workdir, {"train.steps": 5}, flags=["--profile"]) == 0
+    (trace,) = workdir.glob("tensorboard/plugins/profile/*/*.xplane.pb")
+    assert all(stage in trace.read_bytes() for stage in (b"/rollout/", b"/sample/", b"/update/"))
+    last = json.loads((workdir / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["time/tokens_per_second"] * last["time/step"] == pytest.approx(last["train/tokens"])
+
+
+def test_a_dry_run_shows_the_run_and_writes_nothing(tmp_path, capsys):
+    assert train(tmp_path / "run", {"mesh.fsdp": 2}, flags=["--dry_run"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"<think>\[\[.+</answer>\]\]\n", printed) and "Worst case: " in printed
+    assert re.search(r"layers/up/kernel +\(1, 16, 128\) +\(1, 8, 128\)", printed)
+    assert "KV cache" in printed and "The compiled step takes" in printed
+    assert not any(tmp_path.iterdir())
+
+
+def test_lora_trains_only_adapters_and_the_value_head(tmp_path, capsys):
+    changes = {"lora.rank": 2, "lora.targets": "value,up", "train.steps": 1}
+    assert train(tmp_path, changes) == 0
+    frozen = contents(tmp_path / "checkpoints/frozen")
+    assert train(tmp_path, changes | {"train.steps": 2}) == 0
+    assert frozen == contents(tmp_path / "checkpoints/frozen")
+    before, after = (checkpoint(tmp_path, step, ["actor", "critic"]) for step in (0, 2))
+    changed = jax.tree.map(lambda a, b: bool((a != b).any()), before, after)
+    adapter, head = {"lora_a": True, "lora_b": True}, {"weights": True, "offset": True}
+    assert changed == [{"layers": {"value": adapter, "up": adapter}}, {"head": head}]
+    assert 0 <= records(tmp_path)[1]["train/kl"] < records(tmp_path)[2]["train/kl"]
+
+    capsys.readouterr()
+    assert main(["eval", f"--workdir={tmp_path}", "--config.mesh.fsdp=1"]) == 0
+    reward = records(tmp_path)[-1]["val/Bandit/reward"]
+    assert f"Bandit/reward: {reward:.4f}" in capsys.readouterr().out
+
+
 def test_a_finished_run_is_left_alone(workdir):
     before = contents(workdir)
     assert train(workdir) == 0
@@ -166,6 +164,8 @@ def assert_refused(status, capsys, *words):
         ({"recipe": "starpo-s"}, ["recipe", "starpo_s"]),
         ({"rollout.window": 2}, ["rollout.window=2", "context_mode=full", "do not combine"]),
         ({"algorithm.grounding_coef": 0.1}, ["grounding_coef", "checks reasoning"]),
+        ({"lora.targets": "query,q_proj"}, ["lora.targets", "q_proj", "gate"]),
+        ({"model.remat": "true"}, ["model.remat", "none", "full"]),
         ({"train.minibatch": 5}, ["train.minibatch", "32 episodes"]),
         ({"rollout.max_context": 12}, ["rollout.max_context=12", "first turn"]),
     ],
@@ -181,6 +181,20 @@ def test_a_bad_setting_is_refused_before_anything_is_written(tmp_path, capsys, c
 )
 def test_an_unknown_config_is_refused(tmp_path, capsys, config, words):
     assert_refused(train(tmp_path, config=config), capsys, *words)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--devices=2"], ["--devices", "--dry_run"]),
+        (["--dry_run", "--devices=0"], ["--devices is 0"]),
+        (["--processes=2"], ["--coordinator"]),
+        (["--coordinator=localhost", "--processes=2", "--process_id=0"], ["HOST:PORT"]),
+        (["--coordinator=localhost:1", "--processes=2", "--process_id=2"], ["from 0 to N - 1"]),
+    ],
+)
+def test_bad_flags_are_refused(tmp_path, capsys, flags, words):
+    assert_refused(train(tmp_path, flags=flags), capsys, *words)
 
 
 def test_an_unsupported_model_is_refused(tmp_path, capsys):

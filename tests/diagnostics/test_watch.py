@@ -26,6 +26,7 @@ def follow(*stages):
         ([(40, {"reward_std": 0.1, "entropy": 0.1})], True),
         ([(40, {"reward_std": 0.1}), (1, {"reward_std": 0.1, "grad_norm": 9.0})], True),
         ([(40, {"reward_std": 0.1})], False),
+        ([(40, {"reward_std": 0.0})], True),
         ([(40, {"entropy": 0.1}), (1, {"grad_norm": 9.0})], False),
         (
             [(20, {"success": 1.0}), (40, {"reward_std": 0.0, "entropy": 0.0, "success": 1.0})],

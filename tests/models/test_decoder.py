@@ -81,9 +81,10 @@ def score(params, hidden, counted):
     return jnp.sum(next_token_log_probs(params, hidden, TINY.vocab_size, 1.0)[..., 3] * counted)
 
 
-def test_gradients_with_a_shared_prefix_and_remat_equal_those_of_plain_sequences(params):
+@pytest.mark.parametrize("remat", ["elementwise", "full"])
+def test_gradients_with_a_shared_prefix_and_remat_equal_those_of_plain_sequences(params, remat):
     def shared(params):
-        decoder, tokens = DECODER.clone(remat=True), stack_rows(ROWS)
+        decoder, tokens = DECODER.clone(remat=remat), stack_rows(ROWS)
         _, prefix = decoder.run(params, stack_rows(PREFIXES))
         return score(params, decoder.run(params, tokens, prefix)[0], tokens.mask)
 

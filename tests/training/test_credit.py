@@ -248,7 +248,7 @@ def test_options_combine(experiment, actor, batch, choice):
     learner = dataclasses.replace(
         learner, layout=dataclasses.replace(learner.layout, window=window)
     )
-    state = jax.eval_shape(lambda: learner.optimizer.initial_state(actor, goal.critic))
+    state = jax.eval_shape(lambda: learner.optimizer.initial_state(actor, goal.critic, 32))
     frozen = {"reference": actor} if goal.kl_coef else {}
     after, metrics = jax.eval_shape(lambda *x: update(learner, *x), state, frozen, batch)
     assert after == state

@@ -114,7 +114,7 @@ def test_the_trainer_finds_the_samplers_log_probs(experiment, actor, played):
 
 
 def test_chunked_logits_give_the_same_scores(experiment, actor, played, monkeypatch):
-    monkeypatch.setattr("ragen_jax.rollout.sequences._LOGITS_PER_CHUNK", 2**16)
+    monkeypatch.setattr("ragen_jax.rollout.sequences.LOGITS_PER_CHUNK", 2**16)
     test_the_trainer_finds_the_samplers_log_probs(experiment, actor, played)
 
 

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 from ragen_jax.algos.losses import token_weights
+from ragen_jax.models import lora
 from ragen_jax.rollout.sequences import gather_sequences
 from ragen_jax.sharding import make_mesh, weight_shardings
 from ragen_jax.training.batch import accumulate_gradients, arrange, measure_targets
@@ -39,7 +40,7 @@ def batch(played):
 @pytest.fixture(scope="module")
 def trainable(experiment, actor):
     """Away from the weights that sampled, so that clipping matters."""
-    return nudged(experiment.learner.optimizer.initial_state(actor, "head").trainable, 1)
+    return nudged(experiment.learner.optimizer.initial_state(actor, "head", 32).trainable, 1)
 
 
 def gradients(learner, trainable, batch, frozen=None, mesh=(1, 1, 1)):
@@ -53,7 +54,7 @@ def gradients(learner, trainable, batch, frozen=None, mesh=(1, 1, 1)):
             targets = measure_targets(learner, trainable, frozen or {}, batch)
             weights = token_weights(batch.mask, goal.aggregation)
             inputs = batch.dialogue, targets, weights, goal.coefficients
-            return accumulate_gradients(learner, trainable, *inputs)[0]
+            return accumulate_gradients(learner, trainable, frozen or {}, *inputs)[0]
 
     placed = jax.device_put(trainable, weight_shardings(mesh, trainable))
     return jax.device_get(run(placed, frozen, batch))
@@ -117,11 +118,18 @@ def test_every_mesh_gives_the_plain_ppo_gradients(experiment, trainable, batch, 
     assert_same_gradients(gradients(experiment.learner, trainable, batch, mesh=mesh), expected)
 
 
-def test_micro_batches_and_remat_change_nothing(experiment, trainable, batch, expected):
+@pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 1, 1)])
+def test_sorted_micro_batches_that_share_a_prefix_give_the_plain_gradients(
+    experiment, trainable, batch, expected, monkeypatch, mesh
+):
+    monkeypatch.setattr("ragen_jax.rollout.sequences._WORTH_COMPILING", 1)
+    monkeypatch.setattr("ragen_jax.rollout.sequences._WIDTHS", (32,))
+    lengths = gather_sequences(batch.dialogue, experiment.rollout.layout, 4).tokens.length
+    assert lengths[-4:].max() <= 32 < lengths.max()
     scorer = experiment.learner.scorer
-    scorer = replace(scorer, decoder=scorer.decoder.clone(remat=True))
+    scorer = replace(scorer, decoder=scorer.decoder.clone(remat="full"))
     learner = replace(experiment.learner, micro_batch=2, scorer=scorer)
-    assert_same_gradients(gradients(learner, trainable, batch), expected)
+    assert_same_gradients(gradients(learner, trainable, batch, mesh=mesh), expected)
 
 
 def test_a_separate_critic_gives_the_plain_gradients(experiment, actor, trainable, batch):
@@ -133,6 +141,30 @@ def test_a_separate_critic_gives_the_plain_gradients(experiment, actor, trainabl
     for found in (ours, plain):
         assert not found["critic"]["trunk"].pop("unembedding").any()
     assert_same_gradients(ours, plain)
+
+
+def test_lora_gradients_are_those_of_the_merged_weights(experiment, actor, trainable, batch):
+    learner, base = experiment.learner, jax.tree.map(lambda x: x.astype(jnp.bfloat16), actor)
+    scorer = replace(learner.scorer, decoder=learner.scorer.decoder.clone(lora_scale=0.5))
+    goal = replace(learner.objective, critic="separate", kl_coef=0.5)
+    learner = replace(learner, scorer=scorer, objective=goal)
+    blank = lora.initial_adapters(base, 4, ["query", "down"], jax.random.key(0))
+    critic = trainable["critic"] | {"trunk": nudged(blank, 4)}
+    adapters = {"actor": nudged(blank, 3), "critic": critic}
+
+    def merged(adapter):
+        whole = jax.tree.map(lambda x: x.astype(jnp.float32), base)
+        for name, pair in adapter["layers"].items():
+            whole["layers"][name]["kernel"] += 0.5 * pair["lora_a"] @ pair["lora_b"]
+        return whole
+
+    def both_merged(adapters):
+        critic = adapters["critic"] | {"trunk": merged(adapters["critic"]["trunk"])}
+        return {"actor": merged(adapters["actor"]), "critic": critic}
+
+    whole, chain_rule = jax.vjp(both_merged, adapters)
+    (plain,) = chain_rule(plain_gradients(learner, whole, batch, merged(blank)))
+    assert_same_gradients(gradients(learner, adapters, batch, {"base": base}), plain)
 
 
 def test_grpo_with_kl_gives_the_plain_gradients(experiment, actor, trainable, batch):
@@ -183,7 +215,7 @@ def test_gradient_analysis_sorts_groups_by_reward_spread(experiment, actor, trai
 
 @pytest.fixture(scope="module")
 def state(experiment, actor):
-    return experiment.learner.optimizer.initial_state(actor, "head")
+    return experiment.learner.optimizer.initial_state(actor, "head", 32)
 
 
 @pytest.fixture(scope="module")
@@ -249,7 +281,7 @@ def test_schedules_by_hand(experiment, schedule, shares):
 
 
 def sharded_step(experiment, actor, mesh):
-    state = experiment.learner.optimizer.initial_state(actor, "head")
+    state = experiment.learner.optimizer.initial_state(actor, "head", 32)
     state = jax.device_put(jax.device_get(state), weight_shardings(mesh, state))
     step = make_step(experiment.rollout, experiment.learner, experiment.diagnostics, mesh, state)
     return step, (state, {}, experiment.codec, jax.random.key(0))

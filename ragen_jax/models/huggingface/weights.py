@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from ragen_jax.models.decoder import Decoder, Params
@@ -58,11 +59,13 @@ class _Source(NamedTuple):
         return axes[::-1] if self.transposed else axes
 
 
-def load_params(folder: Path, decoder: Decoder, mesh: Mesh) -> Params:
-    """Float32 weights, sharded over `mesh`. The host holds one of them at a time."""
+def load_params(
+    folder: Path, decoder: Decoder, mesh: Mesh, dtype: DTypeLike = np.float32
+) -> Params:
+    """Weights sharded over `mesh`. The host holds one of them at a time."""
     folder = Path(folder)
     headers = _read_headers(folder)
-    tree = jax.eval_shape(lambda: decoder.initial_params(jax.random.key(0)))
+    tree = decoder.param_shapes()
     shapes = {path: leaf.shape for path, leaf in flatten_dict(tree, sep="/").items()}
     shardings = flatten_dict(weight_shardings(mesh, tree), sep="/")
     sources = {path: _source(path, decoder.architecture.layers) for path in shapes}
@@ -71,7 +74,9 @@ def load_params(folder: Path, decoder: Decoder, mesh: Mesh) -> Params:
             _check(folder, name, headers.get(name), source.stored_axes(shapes[path]))
     params = {
         path: jax.make_array_from_callback(
-            shape, shardings[path], functools.partial(_read_shard, headers, sources[path], shape)
+            shape,
+            shardings[path],
+            functools.partial(_read_shard, headers, sources[path], shape, dtype),
         ).block_until_ready()
         for path, shape in shapes.items()
     }
@@ -89,11 +94,12 @@ def _read_shard(
     headers: Mapping[str, _Header],
     source: _Source,
     shape: tuple[int, ...],
+    dtype: DTypeLike,
     index: tuple[slice, ...] | None,
 ) -> np.ndarray:
     index = index or (slice(None),) * len(shape)
     sizes = [len(range(size)[part]) for size, part in zip(shape, index, strict=True)]
-    shard = np.empty(sizes, np.float32)
+    shard = np.empty(sizes, dtype)
     names, targets = (source.names[index[0]], shard) if source.stacked else (source.names, [shard])
     for name, target in zip(names, targets, strict=True):
         # Closing after each tensor unmaps its pages, which would otherwise pile up as resident.

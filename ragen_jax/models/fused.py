@@ -1,0 +1,59 @@
+"""The accelerators' attention kernels, which take plain causal sequences."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ragen_jax.sharding import on_each_device
+
+TILE = 128  # both kernels work on multiples of it
+
+
+def _cudnn(queries: Array, keys: Array, values: Array) -> Array:
+    inputs = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    attended = jax.nn.dot_product_attention(
+        *inputs, scale=1.0, is_causal=True, implementation="cudnn"
+    )
+    return attended.swapaxes(1, 2)
+
+
+def _splash(queries: Array, keys: Array, values: Array) -> Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import
+
+    _, heads, tokens, _ = queries.shape
+    block = next(size for size in (4 * TILE, 2 * TILE, TILE) if tokens % size == 0)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([splash.CausalMask((tokens, tokens))] * heads),
+        block_sizes=splash.BlockSizes(*[block] * 8),
+    )
+    return jax.vmap(kernel)(queries, keys, values)
+
+
+KERNELS = {"cudnn": _cudnn, "splash": _splash}
+
+
+def attend(
+    kernel: str,
+    queries: Float[Array, "rows heads tokens head_dim"],
+    keys: Float[Array, "rows kv_heads tokens head_dim"],
+    values: Float[Array, "rows kv_heads tokens head_dim"],
+    prefix: tuple[Array, Array, Array] | None,
+) -> Array:
+    """`prefix` is keys, values and lengths, each of which serves a run of adjacent rows.
+
+    Laying a row's own keys right after those of its prefix makes it a plain causal sequence.
+    """
+    rows, _, tokens, _ = queries.shape
+    prefix = prefix or (keys[:, :, :0], values[:, :, :0], jnp.zeros(rows, jnp.int32))
+    *before, starts = (jnp.repeat(x, rows // len(x), axis=0) for x in prefix)
+    whole = -(-(before[0].shape[2] + tokens) // TILE) * TILE
+
+    @jax.vmap
+    def join(first: Array, own: Array, start: Array) -> Array:
+        padded = jnp.pad(first, [(0, 0), (0, whole - first.shape[1]), (0, 0)])
+        return jax.lax.dynamic_update_slice_in_dim(padded, own, start, axis=1)
+
+    pairs = zip([queries[:, :, :0], *before], [queries, keys, values], strict=True)
+    joined = [join(first, own, starts) for first, own in pairs]
+    attended = on_each_device(KERNELS[kernel], joined, "rows", "heads")
+    return jax.vmap(lambda x, at: jax.lax.dynamic_slice_in_dim(x, at, tokens, 1))(attended, starts)

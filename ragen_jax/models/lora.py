@@ -1,0 +1,34 @@
+"""LoRA (arXiv 2106.09685): a product x W becomes x W + (alpha / rank) x A B, and W is frozen."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Key
+
+from ragen_jax.models.decoder import Params
+
+TARGETS = ("query", "key", "value", "out", "gate", "up", "down")
+BASE_DTYPE = jnp.bfloat16
+
+
+def initial_adapters(
+    base: Params, rank: int, targets: Sequence[str], key: Key[Array, ""]
+) -> Params:
+    """A is uniform within 1 / sqrt(inputs) and B is zero, so the model starts as its base."""
+
+    def adapter(name: str) -> Params:
+        layers, inputs, outputs = base["layers"][name]["kernel"].shape
+        own_key, limit = jax.random.fold_in(key, TARGETS.index(name)), inputs**-0.5
+        return {
+            "lora_a": jax.random.uniform(own_key, (layers, inputs, rank), float, -limit, limit),
+            "lora_b": jnp.zeros((layers, rank, outputs)),
+        }
+
+    return {"layers": {name: adapter(name) for name in targets}}
+
+
+def attach(base: Params | None, trained: Params) -> Params:
+    """The weights that the decoder runs. Without a base, `trained` is all of them."""
+    return trained if base is None else unflatten_dict(flatten_dict(base) | flatten_dict(trained))

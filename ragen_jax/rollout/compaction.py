@@ -1,0 +1,53 @@
+"""A loop over the rows of a batch in which those that have finished stop costing compute."""
+
+import itertools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+from jaxtyping import Array, Bool
+
+from ragen_jax.models.architecture import Architecture
+from ragen_jax.models.cache import Cache
+from ragen_jax.sharding import Subset, by_shard
+
+Work = TypeVar("Work")  # a tree of arrays with a leading axis of rows
+
+_WORTH_COMPILING = 2**12  # activations a token; each further size is compiled on its own
+_SHRINK_BY = (2, 8)
+
+
+def shrink_factors(architecture: Architecture) -> tuple[int, ...]:
+    return _SHRINK_BY if architecture.layers * architecture.width >= _WORTH_COMPILING else ()
+
+
+def while_any(
+    unfinished: Callable[[Work], Bool[Array, " rows"]],
+    advance: Callable[[Cache, Work], tuple[Cache, Work]],
+    cache: Cache,
+    work: Work,
+    shrink_by: tuple[int, ...],
+) -> tuple[Cache, Work]:
+    """Calls `advance`, which must leave finished rows as they are, until none is unfinished.
+
+    It is given all rows at first, and then smaller subsets as soon as the unfinished rows of
+    every shard fit in them.
+    """
+
+    def until(few: int, cache: Cache, work: Work) -> tuple[Cache, Work]:
+        return jax.lax.while_loop(
+            lambda loop: by_shard(unfinished(loop[1])).sum(1).max() > few,
+            lambda loop: advance(*loop),
+            (cache, work),
+        )
+
+    rows = by_shard(cache.length).shape[1]
+    sizes = sorted({rows, *(-(-rows // factor) for factor in shrink_by), 0}, reverse=True)
+    cache, work = until(sizes[1], cache, work)
+    for size, few in itertools.pairwise(sizes[1:]):
+        subset = Subset.covering(unfinished(work), size)
+        narrow = cache._replace(length=subset.take(cache.length), subset=subset)
+        narrow, part = until(few, narrow, subset.take(work))
+        cache = Cache(narrow.keys, narrow.values, subset.put(cache.length, narrow.length))
+        work = subset.put(work, part)
+    return cache, work

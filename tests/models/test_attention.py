@@ -1,0 +1,144 @@
+"""Each attention path against a plain softmax over one row's keys."""
+
+import functools
+import re
+from types import SimpleNamespace
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+from ragen_jax.config import hardware
+from ragen_jax.models import attention, fused
+from ragen_jax.models.architecture import Architecture
+from ragen_jax.models.decoder import Decoder
+from ragen_jax.sharding import make_mesh
+from ragen_jax.text.span import Tokens
+
+SHAPE = Architecture(
+    vocab_size=8, width=16, layers=1, heads=4, kv_heads=2, head_dim=64, mlp_width=8
+)
+
+
+def random_inputs(tokens, prefix_lengths, dtype=np.float32):
+    """Queries, keys and values of two rows a prefix; the prefixes' keys and values."""
+    rng, count = np.random.default_rng(0), len(prefix_lengths)
+    shapes = [(2 * count, heads, tokens) for heads in (4, 2, 2)]
+    shapes += [(count, 2, max(prefix_lengths))] * 2
+    return [rng.normal(0, 0.5, (*shape, 64)).astype(dtype) for shape in shapes]
+
+
+def plain(lengths, queries, keys, values, prefix_keys, prefix_values):
+    rows = []
+    for row, own in enumerate(queries):
+        length, tokens = lengths[row // 2], own.shape[1]
+        k, v = (
+            jnp.concatenate([first[row // 2, :, :length], rest[row]], 1).repeat(2, 0)
+            for first, rest in ((prefix_keys, keys), (prefix_values, values))
+        )
+        scores = jnp.where(np.tri(tokens, length + tokens, length), own @ k.mT, -np.inf)
+        rows.append(jax.nn.softmax(scores) @ v)
+    return jnp.stack(rows)
+
+
+def blockwise(lengths, queries, keys, values, *prefix):
+    grouped = queries.reshape(len(queries), 2, 2, -1, 64)
+    own = attention.attend_causally(grouped, keys, values)
+    both = own.merge(attention.attend_to_prefix(grouped, *prefix, jnp.array(lengths)))
+    return both.normalized().reshape(queries.shape)
+
+
+def with_kernel(kernel):
+    return lambda lengths, *x: fused.attend(kernel, *x[:3], (*x[3:], jnp.array(lengths)))
+
+
+def assert_plain(attend, tokens, lengths, dtype=np.float32, tolerance=1e-4):
+    def result_and_gradients(attend, inputs):
+        result, backward = jax.vjp(functools.partial(attend, lengths), *inputs)
+        direction = np.random.default_rng(1).normal(size=result.shape).astype(result.dtype)
+        return jax.tree.map(lambda x: x.astype(float), (result, backward(direction)))
+
+    run, inputs = (
+        jax.jit(result_and_gradients, static_argnums=0),
+        random_inputs(tokens, lengths, dtype),
+    )
+    expected = run(plain, [x.astype(np.float32) for x in inputs])
+    chex.assert_trees_all_close(run(attend, inputs), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("tokens", "lengths"), [(5, (3, 1)), (51, (25, 4)), (20, (31, 30))])
+def test_the_blockwise_path(monkeypatch, tokens, lengths):
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 5)
+    monkeypatch.setattr(attention, "_PREFIX_BLOCK", 8)
+    assert_plain(lambda *x: blockwise(*x), tokens, lengths)
+
+
+def test_splash_in_interpret_mode(monkeypatch):
+    interpreted = functools.partial(splash.make_splash_mha_single_device, interpret=True)
+    monkeypatch.setattr(splash, "make_splash_mha_single_device", interpreted)
+    with jax.set_mesh(make_mesh(2, 1, 2)):
+        assert_plain(with_kernel("splash"), 300, (40, 7))
+
+
+def test_the_inputs_that_cudnn_is_given(monkeypatch):
+    real = jax.nn.dot_product_attention
+    in_xla = lambda *x, **named: real(*x, **named | {"implementation": "xla"})  # noqa: E731
+    monkeypatch.setattr(jax.nn, "dot_product_attention", in_xla)
+    assert_plain(with_kernel("cudnn"), 130, (40, 7))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mesh", [(1, 1, 1), (-1, 1, 1)])
+def test_cudnn(mesh):
+    if hardware.attention_kernel(jax.devices()[0], jnp.bfloat16, 64) != "cudnn":
+        pytest.skip("needs an NVIDIA GPU of compute capability 8 or later")
+    with jax.set_mesh(make_mesh(*mesh)):
+        assert_plain(with_kernel("cudnn"), 300, (40, 7), jnp.bfloat16, tolerance=5e-2)
+
+
+def lowered_gradient(kernel, tokens, platform):
+    decoder = Decoder(SHAPE, jnp.bfloat16, "full", kernel)
+
+    @jax.jit
+    @jax.grad
+    def gradient(params):
+        def rows(count, length):
+            return Tokens(jnp.zeros((count, length), int), jnp.full(count, length))
+
+        prefix = decoder.run(params, rows(2, 200))[1]
+        return decoder.run(params, rows(4, tokens), prefix)[0].astype(float).sum()
+
+    shapes = Decoder(SHAPE).param_shapes()
+    with jax.set_mesh(make_mesh(2, 1, 2)):
+        return jax.export.export(gradient, platforms=[platform])(shapes).mlir_module()
+
+
+def test_splash_lowers_for_tpu():
+    assert "tpu_custom_call" in lowered_gradient("splash", 700, "tpu")
+
+
+def test_the_largest_array_grows_with_the_length_and_not_its_square():
+    def largest(tokens):
+        shapes = re.findall(r"tensor<([\dx]+)x\w+>", lowered_gradient(None, tokens, "cpu"))
+        return max(np.prod([int(size) for size in shape.split("x")]) for shape in set(shapes))
+
+    assert largest(4 * 1536) <= 4 * largest(1536)
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "dtype", "kernel"),
+    [
+        ("gpu", "9.0", "bfloat16", "cudnn"),
+        ("gpu", "7.5", "float32", None),
+        ("gpu", "gfx942", "bfloat16", None),
+        ("tpu", "", "bfloat16", "splash"),
+    ],
+)
+def test_the_device_chooses_type_and_kernel(platform, capability, dtype, kernel):
+    device = SimpleNamespace(platform=platform, compute_capability=capability)
+    assert hardware.compute_dtype(device) == dtype
+    assert hardware.attention_kernel(device, jnp.dtype(dtype), 128) == kernel
+    assert hardware.attention_kernel(device, jnp.dtype(dtype), 20) is None
