@@ -67,13 +67,13 @@ def with_baseline(work: Work, runs: Iterable[Run], micro_batch: int, device: str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--baseline_micro_batch", type=int, help="default: 2 on CPU, else as ours")
+    parser.add_argument("--baseline_micro_batch", type=int, help="default: the same as ours")
     work, flags = Work().parse(parser)
     runs = our_steps(work, flags.repeats)
+    micro_batch = flags.baseline_micro_batch or work.micro_batch
     if jax.default_backend() == "cpu":  # in turns, so that a drift in speed touches both
-        runs = with_baseline(work, runs, flags.baseline_micro_batch or 2, "cpu")
+        runs = with_baseline(work, runs, micro_batch, "cpu")
     elif torch.cuda.is_available():  # ours first, since both may not fit at once
-        micro_batch = flags.baseline_micro_batch or work.micro_batch
         runs = with_baseline(work, list(runs), micro_batch, "cuda")
 
     measured = []

@@ -20,7 +20,6 @@ from ragen_jax.config import build
 from ragen_jax.config.loading import apply, load_config
 from ragen_jax.envs.arena import Arena, Task
 from ragen_jax.envs.base import Outcome
-from ragen_jax.envs.episode import INVALID_WARNING
 from ragen_jax.envs.sokoban import Sokoban
 from ragen_jax.envs.sokoban.rules import Level
 from ragen_jax.models.huggingface import load_params, locate_model, read_architecture
@@ -65,7 +64,7 @@ class Work:
     turns: int = 5
     reply_tokens: int = 32
     context: int = 0  # 0 is as long as the episodes need, as a baseline's tensors are
-    micro_batch: int = 8
+    micro_batch: int = 2 if jax.default_backend() == "cpu" else 8
     remat: str = "none"
     fsdp: int = 1
 
@@ -118,19 +117,13 @@ class Ours:
             architecture, tokenizer = read_architecture(folder), Tokenizer.load(folder)
         if work.task == "sokoban":
             arena = _endless(arena, tokenizer)
-        decoder, found = (
-            build.build_decoder(self.config, architecture, self.mesh),
-            survey(arena, 256),
-        )
+        decoder = build.build_decoder(self.config, architecture, self.mesh)
+        found = survey(dataclasses.replace(build.with_groups(arena, 32), group_size=1), 1024)
         rollout, codec = build.build_rollout(
             self.config, decoder, tokenizer, arena, found, Sampling(), self.mesh
         )
         if not work.context:
-            bare = {text.removeprefix(INVALID_WARNING) for one in found.messages for text in one}
-            message = max(len(tokenizer.encode(INVALID_WARNING + text)) for text in bare) + 2
-            prompt = message + int(codec.before_reply.length + codec.after_reply.length)
-            own = 2 + (work.turns - 1) * prompt + work.turns * work.reply_tokens
-            layout = dataclasses.replace(rollout.layout, own=own)
+            layout = dataclasses.replace(rollout.layout, own=rollout.layout.usual_own)
             rollout = dataclasses.replace(rollout, layout=layout)
         never = {name: jnp.zeros_like(getattr(codec, name)) for name in ("is_end", "stop_table")}
         self.tokenizer, self.rollout, self.codec = tokenizer, rollout, codec.replace(**never)

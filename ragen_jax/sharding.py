@@ -110,16 +110,16 @@ def by_shard(x: Array) -> Array:
 class Subset(NamedTuple):
     """As many rows from each shard as from any other, so that no row changes its device."""
 
-    index: Int[Array, "shard count"]  # within the shard
+    places: Int[Array, "shard count"]  # within the shard
 
     @staticmethod
     def covering(wanted: Bool[Array, " rows"], count: int) -> "Subset":
         return Subset(constrain(jnp.argsort(~by_shard(wanted), 1, stable=True)[:, :count], "rows"))
 
     def on_shards(self, function: Callable[..., Array], whole: Array, *parts: Array) -> Array:
-        """Joins `function(rows, index, *chosen rows)` of each shard along the rows."""
-        whole, *split = (x.reshape(len(self.index), -1, *x.shape[1:]) for x in (whole, *parts))
-        results = jax.vmap(function)(whole, self.index, *split)
+        """Joins `function(rows, places, *chosen rows)` of each shard along the rows."""
+        whole, *split = (x.reshape(len(self.places), -1, *x.shape[1:]) for x in (whole, *parts))
+        results = jax.vmap(function)(whole, self.places, *split)
         return results.reshape(-1, *results.shape[2:])
 
     def take(self, whole: PyTree) -> PyTree:
@@ -153,7 +153,7 @@ def constrain_weights(tree: PyTree, *, gathered: bool = False) -> PyTree:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return tree
-    specs = jax.tree.map_with_path(lambda *leaf: _weight_partition(mesh, *leaf, gathered), tree)
+    specs = jax.tree.map_with_path(lambda path, x: _weight_partition(mesh, path, x, gathered), tree)
     return jax.lax.with_sharding_constraint(tree, specs)
 
 

@@ -43,7 +43,8 @@ def keep_compiled_programs() -> None:
     """Turns JAX's persistent cache on, unless its own settings already say what to do."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ragen-jax"
     try:

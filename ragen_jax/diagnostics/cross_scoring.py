@@ -85,7 +85,8 @@ def cross_score(
             hidden, _ = decoder.run(params, sequences.tokens, prefix)
             return scorer.from_hidden(params, hidden, sequences)[0].sum((1, 2))
 
-        column = at_fitting_width(decoder, score, Sequences(head, fed, replies, positions))
+        sequences = Sequences(head, fed, replies, positions)
+        column = at_fitting_width(decoder, reasonings.capacity, score, sequences)
         return log_probs.at[:, wanted[index]].set(column)
 
     log_probs = jax.lax.fori_loop(0, distinct.sum(), add_column, jnp.zeros((count, count)))

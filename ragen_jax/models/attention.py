@@ -45,11 +45,6 @@ class Partial(NamedTuple):
         return self.weighted / self.total
 
 
-def _scores(queries: Array, keys: Array, visible: Array) -> Array:
-    scores = jnp.einsum("rhgtd,rhkd->rhgtk", queries, keys, preferred_element_type=jnp.float32)
-    return scores + jnp.where(visible, 0, _MASKED)
-
-
 @jax.custom_vjp
 def _attend(
     queries: Array,
@@ -57,7 +52,8 @@ def _attend(
     values: Float[Array, "rows kv_heads keys head_dim"],
     visible: Bool[Array, "#rows 1 1 #tokens keys"],
 ) -> Partial:
-    scores = _scores(queries, keys, visible)
+    scores = jnp.einsum("rhgtd,rhkd->rhgtk", queries, keys, preferred_element_type=jnp.float32)
+    scores += jnp.where(visible, 0, _MASKED)
     peak = scores.max(-1, keepdims=True)
     weights = jnp.exp(scores - peak)
     weighted = jnp.einsum(
@@ -75,21 +71,28 @@ def _attend_forward(*inputs: Array) -> tuple[Partial, tuple[Array, ...]]:
 
 
 def _attend_backward(saved: tuple[Array, ...], gradient: Partial) -> tuple[Array | None, ...]:
-    """Computes the scores again instead of storing them. The peak cancels: it has no gradient."""
+    """Computes the scores again instead of storing them. The peak cancels: it has no gradient.
+
+    Keys come before queries here, so that two of the three gradients need no transpose.
+    """
     queries, keys, values, visible, peak = saved
-    weights = jnp.exp(_scores(queries, keys, visible) - peak)
     d_weighted = gradient.weighted.astype(values.dtype)
-    d_weights = jnp.einsum(
-        "rhgtd,rhkd->rhgtk", d_weighted, values, preferred_element_type=jnp.float32
-    )
-    d_scores = (weights * (d_weights + gradient.total)).astype(queries.dtype)
 
-    def over_queries(a: Array, b: Array) -> Array:
-        return contract_rows(*(x.reshape(*x.shape[:2], -1, x.shape[-1]) for x in (a, b)))
+    def pairs(of_keys: Array, of_queries: Array) -> Array:
+        return jnp.einsum(
+            "rhkd,rhgtd->rhkgt", of_keys, of_queries, preferred_element_type=jnp.float32
+        )
 
-    d_queries = jnp.einsum("rhgtk,rhkd->rhgtd", d_scores, keys)
-    d_values = over_queries(weights.astype(values.dtype), d_weighted)
-    return d_queries, over_queries(d_scores, queries), d_values, None
+    def keys_first(x: Array) -> Array:
+        return jnp.moveaxis(jnp.broadcast_to(x, (1,) * (5 - x.ndim) + x.shape), 4, 2)
+
+    masks = jnp.where(keys_first(visible), 0, _MASKED)
+    weights = jnp.exp(pairs(keys, queries) + masks - keys_first(peak))
+    d_scores = weights * (pairs(values, d_weighted) + keys_first(gradient.total))
+    weights, d_scores = (jax.lax.collapse(x.astype(keys.dtype), 3) for x in (weights, d_scores))
+    d_keys = d_scores @ jax.lax.collapse(queries, 2, 4)
+    d_values = weights @ jax.lax.collapse(d_weighted, 2, 4)
+    return contract_rows(d_scores, keys).reshape(queries.shape), d_keys, d_values, None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

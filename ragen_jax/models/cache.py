@@ -34,12 +34,22 @@ def empty_cache(architecture: Architecture, rows: int, capacity: int, dtype: DTy
     return Cache(zeros, zeros, jnp.zeros(rows, jnp.int32))
 
 
+def prefix_for(cache: Cache, prefix: Cache) -> Cache:
+    """`prefix` with one row for each of the cache's subset, unless that would be more to read."""
+    assert cache.subset is not None
+    places, prefixes = cache.subset.places, len(prefix.keys)
+    if places.size > prefixes or prefixes % len(places):
+        return prefix
+    subset = Subset(places // (len(cache.keys) // prefixes))
+    return prefix._replace(length=subset.take(prefix.length), subset=subset)
+
+
 def as_floats(stored: Array) -> Array:
     return stored.view(jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
 
 
 def read(
-    cache: Cache, layer: Array, start: Array, count: int
+    cache: Cache, layer: Array, start: Array | int, count: int
 ) -> list[Float[Array, "rows kv_heads count head_dim"]]:
     """Keys and values. Only these slots are touched, whatever the capacity."""
 

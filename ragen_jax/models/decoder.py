@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from ragen_jax.models import attention, fused
 from ragen_jax.models.architecture import Architecture
-from ragen_jax.models.cache import Cache, write
+from ragen_jax.models.cache import Cache, prefix_for, read, write
 from ragen_jax.models.products import project
 from ragen_jax.sharding import constrain
 from ragen_jax.text.span import Tokens
@@ -43,11 +43,17 @@ class Linear(nn.Module):
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
         y = project(x, kernel.astype(self.dtype))
         if self.has_variable("params", "lora_a"):
-            a, b = (self.get_variable("params", f"lora_{x}").astype(self.dtype) for x in "ab")
+            adapter = self.variables["params"]
+            a, b = (adapter[name].astype(self.dtype) for name in ("lora_a", "lora_b"))
             y += project((project(x, a) * self.lora_scale).astype(self.dtype), b)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return checkpoint_name(y.astype(self.dtype), "product")
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # cheaper to redo than to store
+def _gated(gate: Array, up: Array) -> Array:
+    return nn.silu(gate) * up
 
 
 class Layer(nn.Module):
@@ -61,10 +67,13 @@ class Layer(nn.Module):
         self,
         carry: tuple[Array, Cache | None],
         per_layer: tuple[Array, KeysAndValues | None],
-        common: tuple[Array, Array, Array | None, Array | None],
+        common: tuple[Array, Array, Cache | None, Array],
     ) -> tuple[tuple[Array, Cache | None], KeysAndValues | None]:
-        (x, cache), (index, stored), (cos, sin, prefix_length, filled) = carry, per_layer, common
-        prefix = None if stored is None or prefix_length is None else (*stored, prefix_length)
+        (x, cache), (index, stored), (cos, sin, shared, filled) = carry, per_layer, common
+        prefix = None
+        if shared is not None:
+            keys, values = stored or read(shared, index, 0, shared.keys.shape[3])
+            prefix = keys, values, shared.length
         shape = self.architecture
         rows, tokens, _ = x.shape
         dense = functools.partial(Linear, dtype=self.dtype, lora_scale=self.lora_scale)
@@ -90,11 +99,12 @@ class Layer(nn.Module):
             if self.kernel and long and cache is None:
                 h = fused.attend(self.kernel, q, k, v, prefix)
             else:
-                h = _attend_blockwise(q, k, v, prefix, cache, index, filled)
+                own_prefixes = bool(shared and shared.subset)
+                h = _attend_blockwise(q, k, v, prefix, cache, index, filled, own_prefixes)
         x += dense(shape.width, name="out")(h.swapaxes(1, 2).reshape(rows, tokens, -1))
 
         h = norm(name="mlp_norm")(x)
-        h = nn.silu(dense(shape.mlp_width, name="gate")(h)) * dense(shape.mlp_width, name="up")(h)
+        h = _gated(dense(shape.mlp_width, name="gate")(h), dense(shape.mlp_width, name="up")(h))
         x += dense(shape.width, name="down")(h)
         return (constrain(x, "rows"), cache), (k, v) if cache is None else None
 
@@ -106,14 +116,15 @@ def _attend_blockwise(
     prefix: tuple[Array, Array, Array] | None,
     cache: Cache | None,
     layer: Array,
-    filled: Array | None,
+    filled: Array,
+    own_prefixes: bool,
 ) -> Float[Array, "rows heads tokens head_dim"]:
     grouped = queries.reshape(*keys.shape[:2], -1, *keys.shape[2:])
-    if cache is None or filled is None:
+    if cache is None:
         attended = attention.attend_causally(grouped, keys, values)
     else:
         attended = attention.attend_to_cache(grouped, cache, layer, filled)
-    if prefix and cache and (subset := cache.subset):
+    if prefix and cache and (subset := cache.subset) and not own_prefixes:
         # Back in their places, the rows of a group still read their prefix once between them.
         spread = subset.put(jnp.zeros((len(cache.keys), *grouped.shape[1:]), keys.dtype), grouped)
         attended = attended.merge(subset.take(attention.attend_to_prefix(spread, *prefix)))
@@ -157,6 +168,11 @@ class Decoder(nn.Module):
             start += cache.subset.take(shared) if cache and cache.subset else shared
         angles = attention.rotary_angles(shape, start[:, None] + jnp.arange(width))
 
+        by_layer = None
+        if prefix and cache is None:  # scanned over, so that its gradient is stacked and not summed
+            by_layer = prefix.keys.swapaxes(0, 1), prefix.values.swapaxes(0, 1)
+        elif prefix and cache and cache.subset:
+            prefix = prefix_for(cache, prefix)
         policy = REMAT_POLICIES[self.remat] if cache is None else None
         layers = nn.scan(
             nn.remat(Layer, prevent_cse=False, policy=policy) if policy else Layer,
@@ -169,9 +185,9 @@ class Decoder(nn.Module):
             (constrain(embedding[tokens.data].astype(self.dtype), "rows"), cache),
             (
                 jnp.arange(shape.layers),
-                prefix and (prefix.keys.swapaxes(0, 1), prefix.values.swapaxes(0, 1)),
+                by_layer,
             ),
-            (jnp.cos(angles), jnp.sin(angles), prefix and prefix.length, cache and filled),
+            (jnp.cos(angles), jnp.sin(angles), prefix, filled),
         )
         hidden = nn.RMSNorm(epsilon=shape.norm_eps, dtype=self.dtype, name="final_norm")(x)
         if cache is None:

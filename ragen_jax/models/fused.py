@@ -24,7 +24,14 @@ def _splash(queries: Array, keys: Array, values: Array) -> Array:
     block = next(size for size in (4 * TILE, 2 * TILE, TILE) if tokens % size == 0)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([splash.CausalMask((tokens, tokens))] * heads),
-        block_sizes=splash.BlockSizes(*[block] * 8),
+        block_sizes=splash.BlockSizes(
+            block_q=block,
+            block_kv=block,
+            block_q_dkv=block,
+            block_kv_dkv=block,
+            block_q_dq=block,
+            block_kv_dq=block,
+        ),
     )
     return jax.vmap(kernel)(queries, keys, values)
 

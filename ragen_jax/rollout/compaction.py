@@ -14,7 +14,8 @@ from ragen_jax.sharding import Subset, by_shard
 Work = TypeVar("Work")  # a tree of arrays with a leading axis of rows
 
 _WORTH_COMPILING = 2**12  # activations a token; each further size is compiled on its own
-_SHRINK_BY = (2, 8)
+_SHRINK_BY = (2, 16)
+_FEWEST_ROWS = 2  # for a single row, XLA on CPU copies the whole cache at every write
 
 
 def shrink_factors(architecture: Architecture) -> tuple[int, ...]:
@@ -42,7 +43,8 @@ def while_any(
         )
 
     rows = by_shard(cache.length).shape[1]
-    sizes = sorted({rows, *(-(-rows // factor) for factor in shrink_by), 0}, reverse=True)
+    smaller = (min(rows, max(_FEWEST_ROWS, -(-rows // factor))) for factor in shrink_by)
+    sizes = sorted({rows, *smaller, 0}, reverse=True)
     cache, work = until(sizes[1], cache, work)
     for size, few in itertools.pairwise(sizes[1:]):
         subset = Subset.covering(unfinished(work), size)

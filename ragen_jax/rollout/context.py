@@ -24,8 +24,13 @@ class Layout:
     reply: int  # the most tokens in one reply
     chunk: int  # tokens prefilled at a time
     window: Window | None  # with one, `own` is room for one turn's whole prompt and its reply
+    worst_case: int  # the context that the longest messages seen and full replies would take
     shrink_by: tuple[int, ...] = ()  # the batch shrinks by these factors as its rows finish
-    worst_case: int = 0  # the context that the longest messages seen and full replies would take
+
+    @property
+    def usual_own(self) -> int:
+        """The most of `own` that an episode is expected to fill."""
+        return self.worst_case - self.prefix
 
     def shared_length(self, opening_length: Array, first_prompt_length: Array) -> Array:
         # The last token is left to each episode, whose first reply token it predicts.

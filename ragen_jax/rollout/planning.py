@@ -15,6 +15,8 @@ from ragen_jax.text.tokenizer import Tokenizer
 
 _WIDEST_CHUNK = 64
 _CHECKED_MESSAGES = 64
+_OTHER_EPISODES = 32
+_SPARE_TOKENS = 2  # a message just over the longest one seen should not take a further chunk
 
 
 class Survey(NamedTuple):
@@ -27,8 +29,9 @@ class Survey(NamedTuple):
 
 
 def survey(arena: Arena, episodes: int) -> Survey:
-    """At least `episodes` demonstrations, and a batch each of random and of invalid play."""
-    scripts = [Script.RANDOM, Script.SILENT] + [Script.DEMONSTRATION] * -(-episodes // arena.rows)
+    """At least `episodes` demonstrations, and some random and some invalid play."""
+    scripts = [Script.RANDOM, Script.SILENT] * -(-min(episodes, _OTHER_EPISODES) // arena.rows)
+    scripts += [Script.DEMONSTRATION] * -(-episodes // arena.rows)
     found = Survey([], [], [], [])
     for index, script in enumerate(scripts):
         # A key of its own: the shapes of a run do not depend on its seeds.
@@ -96,6 +99,6 @@ def plan_layout(
     if window and not window.as_chat:
         earlier = window.turn_capacity(codec, message, reply, arena.actions_capacity)
         most = (turns - 1) * earlier + message + before + reply
-    chunk = -(-later // max(2, -(-later // _WIDEST_CHUNK)))
+    chunk = -(-(later + _SPARE_TOKENS) // max(2, -(-later // _WIDEST_CHUNK)))
     own = min(context - shared, most)
-    return Layout(shared, own, reply, chunk, window, worst_case=prompts + turns * reply)
+    return Layout(shared, own, reply, chunk, window, prompts + turns * (reply + _SPARE_TOKENS))

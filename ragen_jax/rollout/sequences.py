@@ -1,6 +1,7 @@
 """From dialogues to the sequences that the decoder trains on, and from its output back."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -18,7 +19,7 @@ from ragen_jax.sharding import row_shards
 from ragen_jax.text.span import Span, Tokens, concatenate, cut, flatten, resize
 
 LOGITS_PER_CHUNK = 2**26  # 256 MB of float32 a device
-_WIDTHS = (128, 256, 512, 768, 1024, 1536, 2048, 4096, 8192, 16_384)
+_WIDTH_SHARES, _WIDTH_STEP, _NARROWEST = (1 / 4, 3 / 8, 1 / 2, 3 / 4, 1), 8, 64
 _WORTH_COMPILING = 2**16  # activations a row; each further width is compiled on its own
 
 Result = TypeVar("Result")
@@ -75,23 +76,23 @@ def gather_sequences(dialogue: Dialogue, layout: Layout, rows_per_prefix: int) -
     return Sequences(prefixes, cut(whole, shared, whole.length, layout.own), replies, positions)
 
 
-def widths(decoder: Decoder, full: int) -> list[int]:
-    """The steps do not depend on `full`, so room that is not used costs no time."""
-    narrowest = _WORTH_COMPILING / (decoder.architecture.layers * decoder.architecture.width)
-    return [*(width for width in _WIDTHS if narrowest <= width <= 0.9 * full), full]
-
-
 def at_fitting_width(
-    decoder: Decoder, function: Callable[[Sequences], Result], sequences: Sequences
+    decoder: Decoder, usual: int, function: Callable[[Sequences], Result], sequences: Sequences
 ) -> Result:
-    """Calls `function` on the sequences cut to the narrowest of a few static widths that fits."""
+    """Calls `function` on the sequences cut to the narrowest of a few static widths that fits.
+
+    The widths are shares of the `usual` most tokens, so room beyond that costs no time.
+    """
 
     def at(width: int) -> Result:
         return function(sequences._replace(tokens=resize(sequences.tokens, width)))
 
-    choices = widths(decoder, sequences.tokens.capacity)
-    index = jnp.sum(sequences.tokens.length.max() > jnp.array(choices))
-    return jax.lax.switch(index, [functools.partial(at, width) for width in choices])
+    full, shape = sequences.tokens.capacity, decoder.architecture
+    narrowest = max(_NARROWEST, _WORTH_COMPILING / (shape.layers * shape.width))
+    shares = {_WIDTH_STEP * math.ceil(min(usual, full) * x / _WIDTH_STEP) for x in _WIDTH_SHARES}
+    widths = [*sorted(width for width in shares if narrowest <= width < full), full]
+    index = jnp.sum(sequences.tokens.length.max() > jnp.array(widths))
+    return jax.lax.switch(index, [functools.partial(at, width) for width in widths])
 
 
 def run_prefixes(decoder: Decoder, params: Params, prefixes: Tokens) -> KeysAndValues:

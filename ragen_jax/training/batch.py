@@ -45,6 +45,9 @@ class Learner:
     def passes(self) -> Passes:
         return Passes(self.group_size, self.minibatch, self.micro_batch)
 
+    def at_fitting_width(self, function: Callable[[Sequences], PyTree], rows: Sequences) -> PyTree:
+        return at_fitting_width(self.scorer.decoder, self.layout.usual_own, function, rows)
+
 
 class Batch(NamedTuple):
     """Episodes in the order of training; arrays are `[episode, ...]`."""
@@ -90,7 +93,7 @@ def measure_targets(
             prefix = run_prefixes(scorer.decoder, trunk, bundle.prefixes)
 
             def fill(piece: Piece, sequences: Sequences, whole: Array) -> Array:
-                part = at_fitting_width(scorer.decoder, lambda x: measure(x, prefix), sequences)
+                part = learner.at_fitting_width(lambda x: measure(x, prefix), sequences)
                 return piece.store(whole, part)
 
             return bundle.fold(fill, whole)
@@ -144,12 +147,9 @@ def accumulate_gradients(
         )
         total = sum(coefficients[name] * x for name, x in terms.items() if name in coefficients)
         sums = {name: jnp.sum(x, where=own > 0, dtype=jnp.float32) for name, x in terms.items()}
-        share, tokens = jnp.sum(total * own), sequences.tokens
-        return share, sums | {
-            "loss": share,
-            "slots": tokens.data.size,
-            "filled": tokens.length.sum(),
-        }
+        sums["loss"], tokens = jnp.sum(total * own), sequences.tokens
+        sums |= {"slots": jnp.float32(tokens.data.size), "filled": tokens.length.sum()}
+        return sums["loss"], sums
 
     def add_bundle(bundle: Bundle, totals: PyTree) -> PyTree:
         """The gradients at a prefix's keys and values add up, and go back through it once."""
@@ -166,7 +166,7 @@ def accumulate_gradients(
                 (gradients, at_prefixes), sums = optax.tree.add(totals, share)
                 return (constrain_weights(gradients), at_prefixes), sums
 
-            return at_fitting_width(decoder, added, sequences)
+            return learner.at_fitting_width(added, sequences)
 
         zeros = optax.tree.zeros_like(prefixes, jnp.float32)
         (gradients, at_prefixes), sums = bundle.fold(add, ((totals[0], zeros), totals[1]))

@@ -105,7 +105,7 @@ def _describe(played: Trajectories) -> Metrics:
         "num_actions": played.num_actions.mean(),
         "invalid": jnp.sum(played.played & ~played.turns.valid) / turns,
         "entropy": played.turns.entropies.sum() / jnp.maximum(tokens, 1),
-        "tokens": sum(part.length.sum() for part in played.dialogue),
+        "tokens": jnp.array([part.length.sum() for part in played.dialogue]).sum(),
         "sampled_tokens": tokens,
         "reply_tokens": tokens / turns,
         "think_tokens": played.turns.think_lengths.sum() / turns,

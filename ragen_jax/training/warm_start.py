@@ -113,4 +113,4 @@ def _gradients(
         rows //= plan.arena.rows
     sequences = gather_sequences(dialogue, layout, rows_per_prefix=rows)
     gradients = functools.partial(jax.value_and_grad(loss), params)
-    return at_fitting_width(plan.decoder, gradients, sequences)
+    return at_fitting_width(plan.decoder, layout.usual_own, gradients, sequences)

@@ -18,7 +18,7 @@ def test_every_preset_is_valid_in_every_variant(path, variant):
     validate(config)
     validate_batch(config, shards=4)
     assert name == f"{path.stem}-{variant}"
-    assert variant in config.model.path.lower()
+    assert variant.removesuffix("-lora") in config.model.path.lower()
 
 
 def test_text_is_read_as_the_settings_type():

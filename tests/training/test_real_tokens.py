@@ -26,7 +26,7 @@ def test_the_batch_shrinks_as_rows_finish():
     left, blank = jnp.array([1, 4, 0, 2, 1, 3, 1, 2]), jnp.zeros((8, 1, 1, 1, 1))
     cache, work = Cache(blank, blank, 0 * left), (left, 0 * left)
     _, (left, sizes) = while_any(lambda work: work[0] > 0, advance, cache, work, (2, 8))
-    assert sizes.tolist() == [8, 8441, 0, 84, 8, 844, 8, 84] and not left.any()
+    assert sizes.tolist() == [8, 8422, 0, 84, 8, 842, 8, 84] and not left.any()
 
 
 def collectives_while_sampling(program):

@@ -123,12 +123,16 @@ def test_sorted_micro_batches_that_share_a_prefix_give_the_plain_gradients(
     experiment, trainable, batch, expected, monkeypatch, mesh
 ):
     monkeypatch.setattr("ragen_jax.rollout.sequences._WORTH_COMPILING", 1)
-    monkeypatch.setattr("ragen_jax.rollout.sequences._WIDTHS", (32,))
-    lengths = gather_sequences(batch.dialogue, experiment.rollout.layout, 4).tokens.length
-    assert lengths[-4:].max() <= 32 < lengths.max()
+    monkeypatch.setattr("ragen_jax.rollout.sequences._NARROWEST", 1)
+    monkeypatch.setattr("ragen_jax.rollout.sequences._WIDTH_SHARES", (1,))
+    layout = experiment.rollout.layout
+    lengths = gather_sequences(batch.dialogue, layout, 4).tokens.length[KEPT.repeat(4)]
+    pairs = np.sort(lengths.reshape(-1, 4)).reshape(-1, 2).max(1)
+    assert pairs.min() + 8 < pairs.max() and (np.diff(lengths.reshape(-1, 4)) < 0).any()
+    layout = replace(layout, worst_case=layout.prefix + int(pairs.min()))  # so both widths are used
     scorer = experiment.learner.scorer
     scorer = replace(scorer, decoder=scorer.decoder.clone(remat="full"))
-    learner = replace(experiment.learner, micro_batch=2, scorer=scorer)
+    learner = replace(experiment.learner, micro_batch=2, scorer=scorer, layout=layout)
     assert_same_gradients(gradients(learner, trainable, batch, mesh=mesh), expected)
 
 
