@@ -6,12 +6,14 @@ from ragen_jax.diagnostics.watch import EARLY_STEPS, LOW_STD, LOW_SUCCESS, Watch
 
 
 def echo_trap(watch: Watch) -> str:
+    remedy = "recipe=starpo_s, or a higher algorithm.clip_high"
+    if watch.entropy > watch.early_entropy:
+        remedy = "or a lower algorithm.entropy_coef"
     return (
         f"Echo Trap: in-group reward std fell from {watch.early_reward_std:.3g} to "
         f"{watch.reward_std:.3g} and entropy went from {watch.early_entropy:.3g} to "
         f"{watch.entropy:.3g} at {watch.success:.0%} success, so the episodes of a group end "
-        "alike and teach nothing. Try a lower optimizer.actor_rate, recipe=starpo_s, or a higher "
-        "algorithm.clip_high."
+        f"alike and teach nothing. Try a lower optimizer.actor_rate, {remedy}."
     )
 
 

@@ -11,11 +11,11 @@ from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.huggingface import locate_model
 from ragen_jax.models.shapes import SHAPES, STAND_IN_VOCABULARY
 from ragen_jax.rollout.scripted import Script, play_script
-from ragen_jax.sharding import placed_like, replicated
+from ragen_jax.sharding import placed_like
 from ragen_jax.training import console, memory, start
 from ragen_jax.training.experiment import Experiment, build_experiment
 from ragen_jax.training.state import Frozen, TrainState, actor_of
-from ragen_jax.training.step import make_step
+from ragen_jax.training.step import make_step, place_inputs
 from ragen_jax.training.warm_start import tokenize
 
 
@@ -75,7 +75,7 @@ def _show_memory(experiment: Experiment, state: TrainState, frozen: Frozen) -> N
             print(f"  {stage:<9}{name:<33}{size / 1e9:>7.2f} GB")
     print(f"  {'peak':<42}{breakdown.peak / 1e9:>7.2f} GB", flush=True)
 
-    inputs = jax.device_put((experiment.codec, jax.random.key(0)), replicated(mesh))
+    inputs = place_inputs(experiment.codec, 0, mesh)
     step = make_step(experiment.rollout, experiment.learner, experiment.diagnostics, mesh, state)
     console.memory(step.lower(state, frozen, *inputs).compile())
     if jax.default_backend() == "cpu":

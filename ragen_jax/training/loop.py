@@ -23,11 +23,10 @@ from ragen_jax.models.decoder import Params
 from ragen_jax.runs.checkpoints import Checkpoints, latest_step
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import MetricsLog, Record, read_metrics
-from ragen_jax.sharding import replicated
 from ragen_jax.training import console, start
 from ragen_jax.training.experiment import Experiment, build_experiment
 from ragen_jax.training.state import Frozen, TrainState, actor_of
-from ragen_jax.training.step import Diagnostics, Report, make_step
+from ragen_jax.training.step import Diagnostics, Report, make_step, place_inputs
 from ragen_jax.training.throughput import mesh_peak
 
 
@@ -96,8 +95,7 @@ def _run_steps(
     early_stop = stop_reason(jax.device_get(state.watch), limits)
     if step == last or early_stop:
         return Ending(step, early_stop)
-    seed = jax.random.key(config.seed.train)
-    inputs = frozen, *jax.device_put((experiment.codec, seed), replicated(mesh))
+    inputs = frozen, *place_inputs(experiment.codec, config.seed.train, mesh)
     # Compiled ahead of time, so a second compilation would be an error and not a silent cost.
     program = make_step(experiment.rollout, experiment.learner, experiment.diagnostics, mesh, state)
     train_step = program.lower(state, *inputs).compile()

@@ -64,6 +64,12 @@ def make_step(
     return jax.jit(train_step, out_shardings=shardings, donate_argnums=0)
 
 
+def place_inputs(codec: Codec, seed: int, mesh: Mesh) -> tuple[Codec, Key[Array, ""]]:
+    # `device_put` cannot spread a key over several hosts.
+    key = jax.jit(lambda: jax.random.key(seed), out_shardings=replicated(mesh))()
+    return jax.device_put(codec, replicated(mesh)), key
+
+
 @jax.named_scope("diagnostics")
 def _diagnose(
     learner: Learner,

@@ -4,7 +4,7 @@ import pytest
 from ragen_jax.diagnostics import watch as watching
 from ragen_jax.diagnostics.cross_scoring import SAMPLES
 from ragen_jax.diagnostics.information import REGIMES
-from ragen_jax.diagnostics.messages import stop_reason
+from ragen_jax.diagnostics.messages import echo_trap, stop_reason
 from ragen_jax.training.console import Progress
 
 HEALTHY = {"reward_std": 1.0, "entropy": 0.5, "grad_norm": 1.0, "success": 0.3, "kept_groups": 0.5}
@@ -36,6 +36,11 @@ def follow(*stages):
 )
 def test_the_echo_trap(later, trapped):
     assert any(follow((10, {}), *later)[1]) == trapped
+
+
+@pytest.mark.parametrize(("entropy", "remedy"), [(0.1, "clip_high"), (5.0, "entropy_coef")])
+def test_the_remedy_follows_the_entropy(entropy, remedy):
+    assert remedy in echo_trap(follow((10, {}), (40, {"reward_std": 0.0, "entropy": entropy}))[0])
 
 
 def test_low_spread_stops_only_after_an_unbroken_run_of_steps():
