@@ -83,8 +83,7 @@ def split_weights(config: ConfigDict, actor: Params) -> tuple[Params, dict[str, 
     """What is trained, and under LoRA the frozen "base"."""
     if not config.lora.rank:
         return actor, {}
-    # Training steps fold their own numbers into the seed, and never reach this one.
-    key = jax.random.fold_in(jax.random.key(config.seed.train), 2**31 + 1)
+    key = jax.random.fold_in(jax.random.key(config.seed.train), 2**31 + 1)  # beyond any step's
     base = jax.tree.map(lambda weight: weight.astype(lora.BASE_DTYPE), actor)
     return lora.initial_adapters(base, config.lora.rank, config.lora.targets, key), {"base": base}
 

@@ -12,7 +12,7 @@ from ragen_jax.config.loading import flatten
 from ragen_jax.envs.registry import TAGS
 from ragen_jax.errors import InputError, unknown
 from ragen_jax.models import lora
-from ragen_jax.models.decoder import REMAT_POLICIES
+from ragen_jax.models.layer import REMAT_POLICIES
 from ragen_jax.rollout.window import MODES
 
 _Limit = tuple[Callable[[Any], bool], str]

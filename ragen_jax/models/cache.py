@@ -1,6 +1,6 @@
 """Keys and values of tokens already seen."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from ragen_jax.models.architecture import Architecture
 from ragen_jax.sharding import Subset, constrain
+
+KeysAndValues: TypeAlias = tuple[Array, Array]
 
 _ALL_AXES = tuple(range(5))
 

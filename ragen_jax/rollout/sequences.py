@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ragen_jax.models import heads
-from ragen_jax.models.cache import Cache
-from ragen_jax.models.decoder import Decoder, KeysAndValues, Params
+from ragen_jax.models.cache import Cache, KeysAndValues
+from ragen_jax.models.decoder import Decoder, Params
 from ragen_jax.rollout.context import Layout
 from ragen_jax.rollout.trajectories import Dialogue
 from ragen_jax.sharding import row_shards

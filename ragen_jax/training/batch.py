@@ -11,7 +11,8 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
-from ragen_jax.models.decoder import KeysAndValues, Params
+from ragen_jax.models.cache import KeysAndValues
+from ragen_jax.models.decoder import Params
 from ragen_jax.rollout.context import Layout
 from ragen_jax.rollout.sequences import Scorer, Sequences, at_fitting_width, run_prefixes
 from ragen_jax.rollout.trajectories import Dialogue, Trajectories

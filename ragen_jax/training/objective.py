@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ragen_jax.algos import advantages, losses
-from ragen_jax.models.decoder import KeysAndValues
+from ragen_jax.models.cache import KeysAndValues
 from ragen_jax.rollout.sequences import Scorer, Sequences, hidden_states, reply_values
 from ragen_jax.training.state import Models
 
