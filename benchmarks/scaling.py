@@ -20,7 +20,7 @@ from workload import Ours, Work, medians, timed
 from ragen_jax.rollout.context import open_context
 from ragen_jax.rollout.sampler import generate
 from ragen_jax.rollout.trajectories import frame_message
-from ragen_jax.training.memory import compiled_bytes
+from ragen_jax.training.memory import cache_bytes, compiled_bytes
 
 Cases = tuple[Callable[[], float], Callable[[], float], dict[str, float]]  # base, other, notes
 
@@ -29,13 +29,8 @@ def steps(base: Work, other: Work) -> Cases:
     first, second = Ours(base), Ours(other)
     notes = {}
     for name, ours in (("base", first), ("other", second)):
-        layout, shape = ours.rollout.layout, ours.rollout.decoder.architecture
-        slots = ours.work.groups * (
-            ours.work.group_size * (layout.own + layout.chunk) + layout.prefix
-        )
-        slot = 2 * shape.layers * shape.kv_heads * shape.head_dim
         notes[f"{name}_gb"] = compiled_bytes(ours.compiled_step) / 1e9
-        notes[f"{name}_cache_gb"] = slots * slot * ours.rollout.decoder.dtype.itemsize / 1e9
+        notes[f"{name}_cache_gb"] = cache_bytes(ours.rollout, ours.mesh) / 1e9
     return lambda: first.step()[0], lambda: second.step()[0], notes
 
 

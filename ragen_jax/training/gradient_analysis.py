@@ -13,12 +13,13 @@ from ragen_jax.rollout.trajectories import Trajectories
 from ragen_jax.training.batch import Learner, accumulate_gradients, arrange, measure_targets
 from ragen_jax.training.objective import Metrics
 from ragen_jax.training.selection import select
+from ragen_jax.training.state import Frozen
 
 _TERMS = {"task": "policy_loss", "entropy": "entropy", "kl": "kl"}
 
 
 def analyze_gradients(
-    learner: Learner, trainable: dict[str, Params], frozen: dict[str, Params], played: Trajectories
+    learner: Learner, trainable: dict[str, Params], frozen: Frozen, played: Trajectories
 ) -> Metrics:
     """The norm of the actor's gradient for each term, without its coefficient or any filter."""
     selection = select(learner.objective, learner.filter, learner.group_tasks, played)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
+from ragen_jax.rollout.episode import Rollout
 from ragen_jax.rollout.sequences import LOGITS_PER_CHUNK
 from ragen_jax.sharding import PyTree, placed_like, shard_count
 from ragen_jax.training.experiment import Experiment
@@ -35,9 +37,17 @@ def compiled_bytes(step: jax.stages.Compiled) -> int | None:
     return use.argument_size_in_bytes + use.temp_size_in_bytes + outputs
 
 
+def cache_bytes(rollout: Rollout, mesh: Mesh) -> int:
+    shape, layout, shards = rollout.decoder.architecture, rollout.layout, shard_count(mesh, "rows")
+    rows, groups = (-(-count // shards) for count in (rollout.arena.rows, rollout.arena.groups))
+    slots = rows * (layout.own + layout.chunk) + groups * layout.prefix
+    numbers = 2 * shape.layers * shape.kv_heads * shape.head_dim // mesh.shape["tensor"]
+    return slots * numbers * jnp.dtype(rollout.decoder.dtype).itemsize
+
+
 def reckon(experiment: Experiment, state: TrainState, frozen: Frozen) -> Breakdown:
     """`state` and `frozen` may be shapes only."""
-    mesh, rollout, layout = experiment.mesh, experiment.rollout, experiment.rollout.layout
+    mesh, rollout = experiment.mesh, experiment.rollout
     shape, itemsize = rollout.decoder.architecture, jnp.dtype(rollout.decoder.dtype).itemsize
     shards, tensor = shard_count(mesh, "rows"), mesh.shape["tensor"]
 
@@ -45,9 +55,7 @@ def reckon(experiment: Experiment, state: TrainState, frozen: Frozen) -> Breakdo
         leaves = jax.tree.leaves(placed_like(mesh, tree))
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
-    rows, groups = (-(-count // shards) for count in (rollout.arena.rows, rollout.arena.groups))
-    slots = rows * (layout.own + layout.chunk) + groups * layout.prefix
-    slot = 2 * shape.layers * shape.kv_heads * shape.head_dim * itemsize // tensor
+    rows = -(-rollout.arena.rows // shards)
     cast = jax.eval_shape(rollout.decoder.cast, actor_of(state, frozen))
     whole = sum(x.size for x in jax.tree.leaves(cast)) * itemsize // tensor
     trunks = 1 + ("trunk" in state.trainable.get("critic", {}))
@@ -59,7 +67,7 @@ def reckon(experiment: Experiment, state: TrainState, frozen: Frozen) -> Breakdo
         },
         rollout={
             "weights in the compute type": whole if rollout.gathers_weights else held(cast),
-            "KV cache": slots * slot,
+            "KV cache": cache_bytes(rollout, mesh),
             "logits": _LOGIT_COPIES * rows * shape.vocab_size * _FLOAT32 // tensor,
         },
         update={

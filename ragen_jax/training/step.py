@@ -11,7 +11,6 @@ from jaxtyping import Array, Key
 
 from ragen_jax.diagnostics import watch as watching
 from ragen_jax.diagnostics.cross_scoring import SAMPLES, measure_collapse
-from ragen_jax.models.decoder import Params
 from ragen_jax.rollout.episode import Rollout, roll_out
 from ragen_jax.rollout.trajectories import Trajectories
 from ragen_jax.sharding import PyTree, replicated, weight_shardings
@@ -19,7 +18,7 @@ from ragen_jax.text.codec import Codec
 from ragen_jax.training.batch import Learner
 from ragen_jax.training.gradient_analysis import analyze_gradients
 from ragen_jax.training.objective import Metrics
-from ragen_jax.training.state import TrainState, actor_of
+from ragen_jax.training.state import Frozen, TrainState, actor_of
 from ragen_jax.training.update import update
 
 Report = dict[str, Metrics]  # by section, such as "train"
@@ -46,7 +45,7 @@ def make_step(
     """`step(state, frozen, codec, seed) -> (state, report)`; the state passed in is consumed."""
 
     def train_step(
-        state: TrainState, frozen: dict[str, Params], codec: Codec, seed: Key[Array, ""]
+        state: TrainState, frozen: Frozen, codec: Codec, seed: Key[Array, ""]
     ) -> tuple[TrainState, Report]:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             play_key, sample_key = jax.random.split(jax.random.fold_in(seed, state.step))
@@ -75,7 +74,7 @@ def _diagnose(
     learner: Learner,
     diagnostics: Diagnostics,
     state: TrainState,
-    frozen: dict[str, Params],
+    frozen: Frozen,
     played: Trajectories,
     key: Key[Array, ""],
 ) -> tuple[TrainState, Report]:

@@ -13,8 +13,7 @@ from ragen_jax.models.architecture import Architecture
 from ragen_jax.rollout.context import Layout
 from ragen_jax.rollout.trajectories import Dialogue
 
-_PRODUCT_SIDES = {"cpu": 1536}
-_ACCELERATOR_SIDE = 8192
+_CPU_SIDE, _ACCELERATOR_SIDE = 1536, 8192
 _PEAK_REPEATS = 8
 
 
@@ -41,7 +40,7 @@ def forward_flops(
 
 def measure_peak(device: jax.Device, dtype: DTypeLike) -> float:
     """FLOP/s of the fastest of a few large matrix products on `device`."""
-    side = _PRODUCT_SIDES.get(device.platform, _ACCELERATOR_SIDE)
+    side = _CPU_SIDE if device.platform == "cpu" else _ACCELERATOR_SIDE
     # Not zeros, which a GPU multiplies faster since they draw less power.
     matrix = np.random.default_rng(0).random((side, side), np.float32).astype(dtype)
     placed, best = jax.device_put(matrix, device), math.inf
