@@ -1,6 +1,6 @@
 """Measures, offline and within eight minutes, what only a real GPU can tell.
 
-    python benchmarks/accelerator.py --output=DIR [--small]
+    python benchmarks/accelerator.py --output=DIR [--small] [--trace]
 
 All parts compile at once, and then each has the machine to itself while it is timed. Each is a
 process with a time limit, and gets DIR/<part>.json as it ends, however it ends. DIR/summary.json
@@ -175,6 +175,9 @@ def main() -> None:
     )
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--small", action="store_true", help="a rehearsal on CPU, at a tiny size")
+    parser.add_argument(
+        "--trace", action="store_true", help="keep a profile of a step in DIR/trace"
+    )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     flags = parser.parse_args()
     flags.output.mkdir(parents=True, exist_ok=True)
@@ -188,6 +191,8 @@ def main() -> None:
         for name, file in files.items():
             part = PARTS[name]
             command = [sys.executable, SCRIPT, *part.arguments, *["--small"] * flags.small]
+            if flags.trace and name == "step":
+                command.append(f"--trace={flags.output / 'trace'}")
             environment = environment_of(part, scratch, flags.small)
             limit = patience * part.seconds
             processes.append(Process(command, environment, scratch / name, file, limit))

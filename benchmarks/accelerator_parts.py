@@ -142,6 +142,10 @@ def step(flags: argparse.Namespace) -> Figures:
         "token_limit_ms": 1e3 * limit,
         "token_over_limit": token / limit,
     }
+    if flags.trace:
+        with jax.profiler.trace(flags.trace):
+            ours.step()
+        (flags.trace / "step.hlo").write_text(ours.compiled_step.as_text())
 
 
 def measure_bandwidth(size: int, passes: int = 16) -> float:
@@ -197,6 +201,7 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, required=True)
     parser.add_argument("--attention", default="auto")
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--trace", type=Path)
     flags = parser.parse_args()
     for figures in PARTS[flags.part](flags):
         if figures is None:

@@ -238,6 +238,7 @@ class Ours:
             "sampled_tokens": metrics["sampled_tokens"],
             "episode_tokens": metrics["tokens"],
             "padding": metrics["padding"],
+            "log_prob_gap": metrics["log_prob_gap"],
             "peak_gflops": peak / 1e9,
             "share_of_peak": metrics["flops"] / seconds / peak,
         }
