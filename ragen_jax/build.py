@@ -136,10 +136,13 @@ def build_method(config: ConfigDict, section: str) -> Method:
         StrataConfig(
             strategies=count,
             candidates=count * (strata.oversample if training and strata.diversity else 1),
+            encoder=strata.encoder if training else "",
             top_fraction=strata.top_fraction,
             judgment_penalty=strata.judgment_penalty,
+            min_std=strata.min_std,
             max_strategy=strata.max_strategy,
             max_judgment=strata.max_judgment * strata.judgment,
+            max_reasoning=strata.max_reasoning,
             swapped=config.eval.swap_strategies and not training,
         )
     )
@@ -166,7 +169,13 @@ def build_rollout(
     plan = method.plan(tokenizer, checked_codec(tokenizer, envs, found), envs, found)
     sizes = settings.max_context, settings.max_reply, build_context(config), plan.prefix_tokens
     budget = plan_budget(tokenizer, plan.codec, envs, found, *sizes)
-    budget = dataclasses.replace(budget, epilogue=plan.epilogue_tokens)
+    epilogue, held = plan.epilogue_tokens, budget.prefix + budget.suffix
+    if epilogue and budget.context.windowed:  # the whole episode is read again before it
+        sizes = 2**31, settings.max_reply, Context(settings.max_turns), plan.prefix_tokens
+        epilogue += max(
+            0, plan_budget(tokenizer, plan.codec, envs, found, *sizes).worst_case - held
+        )
+    budget = dataclasses.replace(budget, epilogue=min(epilogue, (positions or 2**31) - held))
     rollout = RolloutConfig(engine, envs, budget, sampling, plan.rows_per_prefix)
     return plan.method, rollout, plan.codec
 

@@ -63,7 +63,7 @@ def learn(
     # 2. Score: each turn's reward, shaped (algos/rewards.py).
     batch = score(learner, trajectories, report)
     # 3. Filter: keep the groups whose returns differ most (algos/filters.py).
-    selection = filter_groups(learner.filter, batch, report)
+    selection = filter_groups(learner.filter, batch, jax.random.fold_in(key, 1), report)
     sub_batches = method.sub_batches(learner, trajectories, batch, selection, report)
     # 4. Estimate advantages: how much better than expected each token did (algos/advantages.py).
     targets = [estimate_advantages(x, state, frozen, report) for x in sub_batches]
@@ -74,5 +74,5 @@ def learn(
 
 
 def step_keys(seed: Key[Array, ""], step: Array) -> Key[Array, "2"]:
-    """For the rollout, and for the diagnostics."""
+    """For the rollout, and for the rest of the step."""
     return jax.random.split(jax.random.fold_in(seed, step))

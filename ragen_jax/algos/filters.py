@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Key
 
 from ragen_jax.algos import calls
 from ragen_jax.algos.records import Batch, ByEpisode, ByGroup
@@ -31,6 +31,7 @@ class FilterConfig:
     top_p_mode: str
     eps: float
     loss_scaling: str
+    at_random: bool
     skip_tied_batch: bool
 
     def most_kept(self, groups: int) -> int:
@@ -46,11 +47,18 @@ class Selection(NamedTuple):
     scales: ByGroup  # of its advantages
 
 
-def filter_groups(config: FilterConfig, batch: Batch, report: calls.Report) -> Selection:
+def filter_groups(
+    config: FilterConfig, batch: Batch, key: Key[Array, ""], report: calls.Report
+) -> Selection:
     """Scores each group by `filter.score`, and keeps those that `filter.strategy` chooses."""
     returns, counted = batch.returns, batch.counted
     scores = jnp.where(counted.any(-1), calls.per_group(config.score, batch, report), jnp.nan)
     kept, scales = _keep(config, scores)
+    if config.at_random:
+        draws = jnp.where(counted.any(-1), jax.random.uniform(key, kept.shape), jnp.inf)
+        # The group with the nth lowest draw gets the nth best verdict.
+        verdicts = jnp.lexsort((-scales, ~kept))[jnp.argsort(jnp.argsort(draws))]
+        kept, scales = kept[verdicts] & counted.any(-1), scales[verdicts]
     if config.skip_tied_batch:
         # With no reward to compare, whitening and Adam would turn noise into a full-size update.
         compared = (returns, counted) if counted.shape[1] > 1 else (returns.T, counted.T)

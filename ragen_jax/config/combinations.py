@@ -47,10 +47,6 @@ _NO_TOTAL = "normalisation is of an episode's total, and this keeps each turn's 
 
 CONFLICTS_IN_PLAY = (  # these hold for evaluation too
     Conflict(
-        _STRATA | {"strata.judgment": (True,), "rollout.context_mode": Not(("full",))},
-        "a judgment reads the whole episode, which this mode forgets",
-    ),
-    Conflict(
         {"eval.swap_strategies": (True,), "strata.enabled": (False,)}, "there are no strategies"
     ),
 )

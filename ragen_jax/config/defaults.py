@@ -208,10 +208,19 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
     "strata.diversity": (True, ANY, "Those are chosen to differ from each other."),
     "strata.oversample": (8, between(1, 256),
         "They are chosen from this many times as many candidates."),
+    "strata.encoder": ("", ANY,
+        "This sentence encoder, a folder or a Hugging Face model id, tells how they differ. "
+        "Without one, the policy's own hidden states do."),
     "strata.top_fraction": (0.5, SHARE,
         "A strategy is worth the mean of this best share of its episodes."),
     "strata.judgment": (True, ANY, "After an episode, the policy flags its own bad turns."),
     "strata.judgment_penalty": (0.1, COEFFICIENT, "A flagged turn loses this much reward."),
+    "strata.min_std": (0.25, COEFFICIENT,
+        "Advantages are divided by at least this, so that a penalty stays small where outcomes "
+        "tie."),
+    "strata.max_reasoning": (0, between(0, 2**16),
+        "Reasoning of up to this many tokens comes before a strategy and a judgment. With 0 there "
+        "is none."),
     "strata.max_strategy": (200, TOKENS, "A strategy is cut at this many tokens."),
     "strata.max_judgment": (64, TOKENS, "A judgment is cut at this many tokens."),
 
@@ -229,6 +238,9 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
     "filter.eps": (0.01, COEFFICIENT, "Linear top-p may stop this far short of its target."),
     "filter.loss_scaling": ("none", one_of(*names.LOSS_SCALINGS),
         "Multiplies advantages by the share of groups kept, or by its root."),
+    "filter.at_random": (False, ANY,
+        "Keeps as many groups as the filter would, but random ones. This is a control for "
+        "experiments."),
     "filter.skip_tied_batch": (True, ANY,
         "No update is made if the rewards of every group are tied."),
 

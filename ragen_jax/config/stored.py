@@ -19,7 +19,7 @@ from ragen_jax.errors import InputError
 
 UNSANDBOXED = ".run_without_sandbox"
 # What a run that lacks the setting was trained with, where that is not today's default.
-_FORMAT_1 = {"rollout.actions_left": "budget"}
+_FORMAT_1 = {"rollout.actions_left": "budget", "strata.min_std": 0.0}
 _RUN_AS_CODE = (".type", ".id", ".program", ".project")
 
 

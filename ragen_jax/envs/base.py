@@ -107,6 +107,10 @@ class Environment(Settings, ABC, Generic[State]):
         """As `demonstrate`, for the strategy of a whole episode."""
         return self.demonstrate(state, key, count)
 
+    def advances(self, state: State, action: Text) -> Bool[Array, ""]:
+        """Whether one action heads for the goal, as far as the facts of `demonstrate` tell."""
+        return jnp.array(False)
+
     def solve(self, state: State) -> Solution | None:
         """A shortest solution, for reports and the supervised baseline. None without a solver."""
         return None

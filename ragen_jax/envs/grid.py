@@ -15,6 +15,7 @@ from ragen_jax.envs.grounding import check_statements
 from ragen_jax.envs.levels import ABSENT
 from ragen_jax.envs.settings import MAX_SIDE, GridSettings
 from ragen_jax.text.format import join, literal, lookup
+from ragen_jax.text.parse import match
 from ragen_jax.text.span import Text, flatten, when
 
 DIRECTIONS = ("Up", "Down", "Left", "Right")
@@ -99,6 +100,11 @@ def position_of(index: ArrayLike, columns: int) -> Int[Array, "... 2"]:
 def distances_along(offset: Int[Array, "... 2"]) -> Int[Array, "... 4"]:
     """How far the offset goes in each of `DIRECTIONS`; 0 for those it does not go in."""
     return jnp.maximum((offset[..., None, :] * MOVES).sum(-1), 0)
+
+
+def goes_along(offsets: Int[Array, "... 2"], action: Text) -> Bool[Array, ""]:
+    """Whether the action is a direction that any of the offsets goes in."""
+    return jnp.any((distances_along(offsets) > 0) & (jnp.arange(4) == match(action, DIRECTIONS)))
 
 
 def describe_offset(offset: Int[Array, "2"], side: int) -> Text:

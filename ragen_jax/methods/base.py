@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     codec: Codec
     rows_per_prefix: int
     prefix_tokens: int = 0  # the most that it puts between the system prefix and the first message
-    epilogue_tokens: int = 0  # the most that it reads and samples after the last turn
+    epilogue_tokens: int = 0  # the most that it reads and samples after the whole episode
 
 
 class Method(ABC):

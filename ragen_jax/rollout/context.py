@@ -154,6 +154,20 @@ def without_end_of_turn(codec: Codec, reply: Tokens) -> Tokens:
     return cut(reply, 0, reply.length - _ends_of_turn(codec, reply))
 
 
+def whole_chat(codec: Codec, messages: Text, replies: Tokens, capacity: int) -> Tokens:
+    """Every turn of each episode as `full` has it, from the first message to the last reply."""
+    ids = codec.encode(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), messages))
+    ids = jax.tree.map(lambda x: x.reshape(*messages.length.shape, *x.shape[1:]), ids)
+    played = replies.length > 0
+    goes_on = jnp.pad(played[:, 1:], [(0, 0), (0, 1)])
+    turns = [
+        when(played, frame_ids(codec, ids)),
+        replies,
+        when(goes_on, close_reply(codec, replies)),
+    ]
+    return flatten(concatenate(turns), capacity)
+
+
 def chat_ids(
     tokenizer: Tokenizer, codec: Codec, messages: Sequence[Mapping[str, str]], enable_think: bool
 ) -> list[int]:

@@ -90,7 +90,7 @@ def _rehearse(keep: FilterConfig, context: Context, batch: Batch) -> tuple[Repor
     """The step without its models. Also says of each loss term whether its gradient is broken."""
     report: Report = {}
     batch = rewards.shape(jax.tree.map(jnp.asarray, batch), report, after_reference=False)
-    selection = filter_groups(keep, batch, report)
+    selection = filter_groups(keep, batch, jax.random.key(0), report)
     values = batch.entropies / 4 if batch.settings.critic else None
     reference = batch.log_probs if batch.settings.needs_reference else None
     targets = context.by_sequence(targets_of(batch, selection, values, reference, report))

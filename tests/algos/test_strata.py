@@ -29,6 +29,13 @@ def test_selection_is_the_plain_loops(seed):
     assert diversity(distances) == pytest.approx(plain[~np.eye(32, dtype=bool)].mean(), 1e-4)
 
 
+def test_a_sentence_encoders_embeddings_are_compared_as_they_are():
+    angles = np.radians([0, 30, 50, 110])  # the centroid lies at 46 degrees
+    chosen, distances = spread_out(np.float32([np.cos(angles), np.sin(angles)]).T, 3, centred=False)
+    assert chosen.tolist() == [2, 3, 0]
+    np.testing.assert_allclose(distances, 1 - np.cos(angles - angles[:, None]), atol=1e-6)
+
+
 def test_selection_by_hand():
     # The centroid is (10, 10). East and near it, then west, then north before the equal south.
     offsets = np.array([[4, 0], [1, 0], [0, 2], [-5, 0], [0, -2]], np.float32)
@@ -59,11 +66,19 @@ def test_turns_are_compared_within_their_strategy():
     rewards = random.normal(size=(3, 4, 5)).astype(np.float32)
     played = np.arange(5) < random.integers(1, 6, (3, 4, 1))
     rewards[2][played[2]] = 0.9  # tied, whatever the turns that were not played hold
-    found = np.asarray(among_turns(batch_of(rewards, played)))
+    found = np.asarray(among_turns(batch_of(rewards, played), 0))
     for own, mask, scores in zip(rewards[:2], played, found, strict=False):
         expected = (own[mask] - own[mask].mean()) / (own[mask].std(ddof=1) + 1e-6)
         np.testing.assert_allclose(scores[mask], expected, atol=1e-5)
     assert not found[2].any() and not found[~played].any()
+
+
+def test_a_flag_stays_small_where_outcomes_tie():
+    rewards = np.float32([[[0, -0.1], [0, 0]], [[1, 1], [0, 0]]])
+    batch = batch_of(rewards, np.ones(rewards.shape, bool))
+    tied, split = np.asarray(among_turns(batch, 0.25)).reshape(2, -1)
+    np.testing.assert_allclose(tied, [0.1, -0.3, 0.1, 0.1], 1e-4)  # (r + 0.025) / 0.25
+    np.testing.assert_allclose(split, np.array([1, 1, -1, -1]) * 3**0.5 / 2, 1e-4)
 
 
 def test_two_sub_batches_share_one_denominator():

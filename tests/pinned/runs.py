@@ -67,6 +67,7 @@ RUNS = {
         "strata.enabled": True,
         "strata.strategies": 2,
         "strata.oversample": 2,
+        "strata.min_std": 0,  # as the release had it
         "strata.max_strategy": 18,
         "strata.max_judgment": 8,
     },
@@ -128,7 +129,7 @@ def measure(name, changes=()):
 @functools.partial(jax.jit, static_argnums=0)
 def _learn(config, state, frozen, played):
     batch = score(config.learner, played, {})
-    selection = filter_groups(config.learner.filter, batch, {})
+    selection = filter_groups(config.learner.filter, batch, jax.random.key(0), {})
     parts = config.method.sub_batches(config.learner, played, batch, selection, {})
     targets = [estimate_advantages(x, state, frozen, {}) for x in parts]
     advantages = [(x.advantages, x.mask) for x in targets]

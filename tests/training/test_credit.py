@@ -229,7 +229,7 @@ def test_options_combine(experiment, batch, choice):
     def estimate(batch, *outputs):
         scored, every = score(learner, batch, {}), Selection(np.ones(4, bool), np.ones(4))
         outputs = jax.tree.map(lambda x: x.reshape(scored.mask.shape), outputs)
-        return filter_groups(settings, scored, {}), targets_of(
+        return filter_groups(settings, scored, jax.random.key(0), {}), targets_of(
             scored, every, *outputs, {}
         ).advantages
 
@@ -282,8 +282,17 @@ def test_a_filter_scores_only_the_episodes_that_count(experiment, batch, name):
     settings = dataclasses.replace(learner.filter, score=filter_scores.get(name), strategy="soft")
     turns = batch.turns._replace(rewards=np.abs(batch.turns.rewards) + batch.played)
     batch = batch._replace(turns=turns, failed=failed)
-    chosen = filter_groups(settings, score(learner, batch, {}), {})
+    chosen = filter_groups(settings, score(learner, batch, {}), jax.random.key(0), {})
     counted = ~failed.reshape(4, 4)[:3]
     scores = plain_scores(settings, batch, plain_turn_rewards(learner.algorithm, batch), counted)
     np.testing.assert_allclose(chosen.scales[:3], scores / scores.max(), 1e-4)
     assert chosen.kept.tolist() == [True, True, True, False]
+
+
+def test_the_random_control_keeps_as_many_groups_and_each_as_often(experiment, batch):
+    learner, scored = experiment.learner, score(experiment.learner, batch, {})
+    settings = dataclasses.replace(learner.filter, strategy="top_k", value=0.5, at_random=True)
+    keys = jax.random.split(jax.random.key(0), 400)
+    kept = jax.vmap(lambda key: filter_groups(settings, scored, key, {}).kept)(keys)
+    assert (kept.sum(1) == 2).all()
+    np.testing.assert_allclose(kept.mean(0), 0.5, atol=0.08)

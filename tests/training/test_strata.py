@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 
+from ragen_jax.build import build_envs
 from ragen_jax.config.loading import apply, load_python_config
 from ragen_jax.config.validation import validate
 from ragen_jax.errors import InputError
@@ -19,7 +20,7 @@ from ragen_jax.evaluation.evaluator import evaluate
 from ragen_jax.mesh import make_mesh
 from ragen_jax.methods.strata import credit
 from ragen_jax.methods.strata.demonstrations import play_planned
-from ragen_jax.methods.strata.text import JUDGMENT_REQUEST, STRATEGY_REQUEST
+from ragen_jax.methods.strata.text import judgment_request, strategy_request
 from ragen_jax.rollout.context import ChatWindow
 from ragen_jax.rollout.policy import roll_out
 from ragen_jax.rollout.scripted import read_texts
@@ -119,7 +120,7 @@ def test_episodes_are_conditioned_on_the_sampled_ids_of_their_strategy(experimen
         assert tokenizer.decode(opening).endswith("</strategy>\n")
         asked = tokenizer.decode(to_list(take(played.extras.strategies.prompts, episode)))
         assert asked.startswith(
-            strings(take(played.turns.messages, (episode, [0])))[0] + STRATEGY_REQUEST
+            strings(take(played.turns.messages, (episode, [0])))[0] + strategy_request(False)
         )
 
     sampled = played.turns.log_probs[played.dialogue.replies.mask]
@@ -150,7 +151,7 @@ def test_a_judgment_follows_the_whole_episode(experiment, actor):
         request = strings(played.last_messages)[episode]
         ids = whole_ids(played, episode)[0]
         ids += tokenizer.encode(f"<|end|><|user|>{request}")
-        ids += tokenizer.encode(f"{JUDGMENT_REQUEST}<|end|><|assistant|><judgment>")
+        ids += tokenizer.encode(f"{judgment_request(False)}<|end|><|assistant|><judgment>")
         judgment = to_list(take(played.extras.judgments.tokens, episode))
         logits = plain_logits(rollout.engine.decoder, actor, np.array([ids + judgment]))
         greedy = logits[0, len(ids) - 1 : -1].argmax(-1)
@@ -181,7 +182,7 @@ def plain_advantages(played):
         return np.clip(reward - (not valid) - max(0, (length - cap / 2) / (cap / 2)), -1, 1)
 
     def z_scores(rewards):
-        return list((rewards - np.mean(rewards)) / (np.std(rewards, ddof=1) + 1e-6))
+        return list((rewards - np.mean(rewards)) / (max(np.std(rewards, ddof=1), 0.25) + 1e-6))
 
     outcomes, of_turns, worths = played.turns.rewards.sum(-1), [], []
     for first in range(0, 24, EACH):
@@ -315,27 +316,26 @@ def test_evaluation_samples_a_strategy_an_episode_and_can_swap_them(experiment, 
     assert [line["metadata"]["strategy"] for line in swapped] == strategies[-2:] + strategies[:-2]
 
 
-def test_demonstrations_judge_the_turns_that_left_their_plan(experiment):
-    envs, followed = experiment.demonstrations, []
-    for first in range(0, 100, envs.groups):
-        shown = play_planned(envs, jax.random.key(0), first)
-        written = (
-            strings(shown.extras.strategies),
-            read_texts(shown.replies),
-            strings(shown.extras.judgments),
-        )
-        for strategy, replies, judgment in zip(*written, strict=True):
-            plan, *turns = (set(re.findall("Up|Down|Left|Right", x)) for x in (strategy, *replies))
-            assert judgment == f"{[n for n, x in enumerate(turns, 1) if x - plan]}</judgment>"
-            followed += [turn <= plan for turn in turns]
-    assert 0.75 < np.mean(followed) < 0.9  # a turn can also keep to the plan by chance
+def test_demonstrations_judge_the_turns_that_left_their_plan_in_vain():
+    envs = build_envs(configured({"rollout.enable_think": True, "train.groups": 8}), "train")
+    shown, followed, spared = play_planned(envs, jax.random.key(0), 0), [], 0
+    written = strings(shown.extras.strategies), strings(shown.extras.judgments)
+    for strategy, judgment, replies in zip(*written, read_texts(shown.replies), strict=True):
+        plan, flagged = set(re.findall("Up|Down|Left|Right", strategy)), []
+        for number, reply in enumerate(replies, 1):
+            way = {x.title() for x in re.findall(r"([a-z]+) \d", reply.split(";")[0])}
+            strays = set(re.findall("Up|Down|Left|Right", reply)) - plan
+            flagged += [number] * bool(strays - way)
+            followed.append(not strays)
+            spared += bool(strays and strays <= way)
+        assert judgment == f"{flagged}</judgment>"
+    assert 0.55 < np.mean(followed) < 0.85 and spared > 5  # chance alone would follow 20%
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"algorithm.estimator": "gae"}, "choose grpo"),
-        ({"rollout.context_mode": "single_turn"}, "strata.judgment=True.*forgets"),
         ({"strata.strategies": 5}, "train.group_size is 12.*multiple of the 5"),
         ({"train.minibatch": 6}, "train.minibatch is 6.*the 4 episodes of a strategy"),
         ({"strata.strategies": 12}, "twice or more"),

@@ -18,6 +18,7 @@ from ragen_jax.envs.grid import (
     GridEnvironment,
     describe_offset,
     distances_along,
+    goes_along,
     marked,
     position_of,
     within,
@@ -111,6 +112,9 @@ class FrozenLake(FrozenLakeSettings, GridEnvironment[Lake]):
 
     def plan(self, state: Lake, key: PRNGKeyArray, count: int) -> Demonstration:
         return self._guess(state, key, count, PLANNED_GUESS_RATE)
+
+    def advances(self, state: Lake, action: Text) -> Bool[Array, ""]:
+        return goes_along(state.goal - state.player, action)
 
     def _guess(self, state: Lake, key: PRNGKeyArray, count: int, rate: float) -> Demonstration:
         to_goal = state.goal - state.player

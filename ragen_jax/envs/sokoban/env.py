@@ -15,6 +15,7 @@ from ragen_jax.envs.grid import (
     GridEnvironment,
     describe_offset,
     distances_along,
+    goes_along,
     marked,
     within,
 )
@@ -91,14 +92,7 @@ class Sokoban(SokobanSettings, GridEnvironment[Level]):
 
     def demonstrate(self, state: Level, key: PRNGKeyArray, count: int) -> Demonstration:
         """States the way to a box and on to a target; each action is one of the words used."""
-        side = max(state.walls.shape)
-        reading_order = state.boxes[:, 0] * side + state.boxes[:, 1]
-        box = state.boxes[jnp.argmin(jnp.where(on_target(state), side**2, reading_order))]
-        distance = jnp.abs(state.targets - box).sum(-1)
-        taken = among(state.targets, state.boxes)
-        target = state.targets[jnp.argmin(jnp.where(taken, 2 * side, distance))]
-        to_box, to_target = box - state.player, target - box
-
+        side, (to_box, to_target) = max(state.walls.shape), _offsets(state)
         reasoning = join(
             "box", describe_offset(to_box, side), "; target", describe_offset(to_target, side), ";"
         )
@@ -106,12 +100,26 @@ class Sokoban(SokobanSettings, GridEnvironment[Level]):
         words = pick(stated.ravel(), jax.random.uniform(key, (count,)))
         return Demonstration(reasoning, lookup(DIRECTIONS, words % len(DIRECTIONS)))
 
+    def advances(self, state: Level, action: Text) -> Bool[Array, ""]:
+        return goes_along(jnp.stack(_offsets(state)), action)
+
     def solve(self, state: Level) -> Solution | None:
         if count_placements(state) > MAX_PLACEMENTS:
             return None
         capacity = state.walls.size * len(state.boxes)
         length, directions = shortest_solution(state, capacity)
         return Solution(length, when(jnp.arange(capacity) < length, lookup(DIRECTIONS, directions)))
+
+
+def _offsets(state: Level) -> tuple[Array, Array]:
+    """From the player to the first box off a target, and from that to the nearest free target."""
+    side = max(state.walls.shape)
+    reading_order = state.boxes[:, 0] * side + state.boxes[:, 1]
+    box = state.boxes[jnp.argmin(jnp.where(on_target(state), side**2, reading_order))]
+    distance = jnp.abs(state.targets - box).sum(-1)
+    taken = among(state.targets, state.boxes)
+    target = state.targets[jnp.argmin(jnp.where(taken, 2 * side, distance))]
+    return box - state.player, target - box
 
 
 def _rules(shape: tuple[int, ...] | None, boxes: int) -> str:

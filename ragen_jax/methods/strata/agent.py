@@ -8,19 +8,23 @@ from flax import struct
 from jaxtyping import Array, Key
 
 from ragen_jax.engine.context import KVContext
+from ragen_jax.engine.sampler import Generation
 from ragen_jax.envs.keys import turn_keys
 from ragen_jax.envs.vector import Outcomes
-from ragen_jax.methods.strata.config import Extras, Judgments, StrataConfig, Strategies
+from ragen_jax.methods.strata import prompts
+from ragen_jax.methods.strata.config import Extras, Judgments, Reasoning, StrataConfig, Strategies
 from ragen_jax.methods.strata.maths import diversity, spread_out
-from ragen_jax.methods.strata.prompts import for_judgments, for_strategies, strategy_prefix
-from ragen_jax.methods.strata.text import is_strategy, read_judgment
+from ragen_jax.methods.strata.prompts import Request
+from ragen_jax.methods.strata.text import is_strategy, read_judgment, without_closing
 from ragen_jax.rollout.budget import TokenBudget
-from ragen_jax.rollout.context import close_reply, frame_ids
+from ragen_jax.rollout.context import close_reply, frame_ids, whole_chat
 from ragen_jax.rollout.episodes import Keys
 from ragen_jax.rollout.model_agent import ModelAgent, Record, RolloutState, first_rows, repeat_rows
 from ragen_jax.rollout.trajectories import Trajectories
 from ragen_jax.sharding import constrain
-from ragen_jax.text.span import Text, Tokens, concatenate, cut
+from ragen_jax.text.span import Text, Tokens, concatenate, cut, resize
+
+_BYTES_A_TOKEN = 8  # that the sentence encoder reads, which is twice the usual
 
 
 @struct.dataclass
@@ -36,10 +40,12 @@ class StrataAgent(ModelAgent):
         envs = self.config.envs
         own_keys = first_rows(turn_keys(keys, envs.config.max_turns)[0], envs.group_size)
         strategies = self._propose(ids, own_keys)
-        state = super().open(messages, ids, keys, strategy_prefix(self.codec, strategies.tokens))
+        state = super().open(
+            messages, ids, keys, prompts.strategy_prefix(self.codec, strategies.tokens)
+        )
         strategies = repeat_rows(strategies, self.config.rows_per_prefix)
         system = self.codec.system_prefixes.length[envs.group_specs.repeat(envs.group_size)]
-        fits = self.budget.has_room(system, strategies.prompts.length)
+        fits = self.budget.has_room(system, (strategies.reasoning or strategies).prompts.length)
         return state._replace(too_long=state.too_long | ~fits, extras=strategies)
 
     def close(
@@ -48,65 +54,96 @@ class StrataAgent(ModelAgent):
         trajectories, judgments = super().close(state, records, outcomes, ids, keys), None
         if self.strata.max_judgment:
             keys = turn_keys(keys, self.config.envs.config.max_turns + 1)[0]
-            judgments = self._judge(state.kv, trajectories.dialogue.replies, ids, keys)
+            judgments = self._judge(state, trajectories, ids, keys)
         return trajectories._replace(extras=Extras(state.extras, judgments))
 
     @jax.named_scope("strategies")
     def _propose(self, messages: Tokens, keys: Key[Array, " group"]) -> Strategies:
         """From each group's first message, `strata.strategies` adjacent rows."""
-        strata, budget, codec = self.strata, self.budget, for_strategies(self.codec)
+        strata, budget, request = self.strata, self.budget, self.codec.extras.strategy
+        codec = prompts.asking(self.codec, request)
         tags, count = jnp.asarray(self.config.envs.group_specs), strata.candidates
-        prompts = frame_ids(codec, messages)
+        asked = frame_ids(codec, messages)
         kv, prefilled = self.config.engine.open_context(
             self.params,
             codec.system_prefixes,
             tags,
-            prompts,
+            asked,
             group_size=count,
             size=budget.context_size,
         )
-        prompts = repeat_rows(prompts, count)
+        asked = repeat_rows(asked, count)
         keys = constrain(jax.vmap(lambda key: jax.random.split(key, count))(keys).ravel(), "rows")
-        unseen = cut(prompts, prefilled, prompts.length)
-        room = budget.suffix - kv.length - unseen.length
-        _, written = self.sample(codec, kv, unseen, keys, room=room, cap=budget.reply)
-
-        embeddings = written.hidden_sums / jnp.maximum(written.tokens.length, 1)[:, None]
-        chosen, before, after = jax.vmap(functools.partial(_choose, strata.strategies))(
-            embeddings.reshape(len(tags), count, -1)
+        unseen = cut(asked, prefilled, asked.length)
+        thought, written = self._write(
+            request, kv, unseen, keys, length=budget.suffix, cap=strata.max_strategy
         )
+
+        if encoder := codec.extras.encoder:
+            texts = resize(codec.decode(written.tokens), _BYTES_A_TOKEN * strata.max_strategy)
+            embeddings = jax.vmap(lambda x: encoder.embed(without_closing(x)))(texts)
+        else:
+            embeddings = written.hidden_sums / jnp.maximum(written.tokens.length, 1)[:, None]
+        choose = functools.partial(_choose, strata.strategies, centred=not encoder)
+        chosen, before, after = jax.vmap(choose)(embeddings.reshape(len(tags), count, -1))
 
         def of_chosen(x: Array) -> Array:
             by_group = x.reshape(len(tags), count, *x.shape[1:])
             return jax.lax.collapse(jax.vmap(lambda own, at: own[at])(by_group, chosen), 0, 2)
 
-        prompts, tokens, log_probs = jax.tree.map(
-            of_chosen, (prompts, written.tokens, written.log_probs)
-        )
-        valid = jax.vmap(is_strategy)(codec.decode(tokens))
+        asked, thought, written = jax.tree.map(of_chosen, (asked, thought, written))
+        valid, reasoning = jax.vmap(is_strategy)(codec.decode(written.tokens)), None
+        if thought:
+            reasoning = Reasoning(asked, thought.tokens, thought.log_probs)
+            asked = prompts.after_reasoning(codec, request, thought.tokens)
+            valid &= prompts.is_closed(codec, thought.tokens)
         spreads = repeat_rows((before, after), strata.strategies)
-        found = Strategies(prompts, tokens, log_probs, valid, *spreads)
+        found = Strategies(reasoning, asked, written.tokens, written.log_probs, valid, *spreads)
         if strata.swapped:
             found = jax.tree.map(lambda x: jnp.roll(x, strata.strategies, 0), found)
         return found
 
     @jax.named_scope("judgments")
-    def _judge(self, kv: KVContext, replies: Tokens, messages: Tokens, keys: Keys) -> Judgments:
-        """The cache still holds each episode, so only the last message and the request are read."""
-        played, codec, budget = replies.length > 0, for_judgments(self.codec), self.config.budget
+    def _judge(
+        self, state: RolloutState, trajectories: Trajectories, messages: Tokens, keys: Keys
+    ) -> Judgments:
+        """The request follows the whole episode, and the last of its `messages`."""
+        request, budget, kv = self.codec.extras.judgment, self.config.budget, state.kv
+        codec, length = prompts.asking(self.codec, request), budget.suffix + budget.epilogue
+        played, replies = trajectories.played, trajectories.dialogue.replies
         last = jax.tree.map(
             lambda x: jax.vmap(lambda turns, count: turns[count - 1])(x, played.sum(-1)), replies
         )
-        request = concatenate([close_reply(codec, last), frame_ids(codec, messages)])
-        room = budget.suffix + budget.epilogue - kv.length - request.length
-        _, written = self.sample(codec, kv, request, keys, room=room, cap=self.strata.max_judgment)
+        asked = concatenate([close_reply(codec, last), frame_ids(codec, messages)])
+        if budget.context.windowed:  # the cache has forgotten the episode, so it is read again
+            episode = whole_chat(self.codec, trajectories.turns.messages, replies, length)
+            asked = concatenate([episode, asked], length)
+            kv = kv.rewound(state.system_prefixes.length, asked.data[:, 0])
+            asked = cut(asked, jnp.ones_like(asked.length), asked.length)
+        thought, written = self._write(
+            request, kv, asked, keys, length=length, cap=self.strata.max_judgment
+        )
         tokens = written.tokens
         readable, listed = jax.vmap(read_judgment, (0, None))(codec.decode(tokens), played.shape[1])
-        return Judgments(tokens, readable, listed & played)
+        return Judgments(thought.tokens if thought else None, tokens, readable, listed & played)
+
+    def _write(
+        self, request: Request, kv: KVContext, prompt: Tokens, keys: Keys, *, length: int, cap: int
+    ) -> tuple[Generation | None, Generation]:
+        """Reasoning, if there is to be any, and then the text. A row's `kv` can hold `length`."""
+        codec, thought = prompts.asking(self.codec, request), None
+        room = length - kv.length - prompt.length
+        if most := self.strata.max_reasoning:
+            own_keys, keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+            thinking = prompts.for_reasoning(codec)
+            kv, thought = self.sample(thinking, kv, prompt, own_keys, room=room, cap=most)
+            prompt = prompts.after_reasoning(codec, request, thought.tokens)
+            room -= thought.tokens.length + prompt.length
+        return thought, self.sample(codec, kv, prompt, keys, room=room, cap=cap)[1]
 
 
-def _choose(count: int, embeddings: Array) -> tuple[Array, Array, Array]:
-    chosen, distances = spread_out(embeddings, count)
+def _choose(count: int, embeddings: Array, centred: bool) -> tuple[Array, Array, Array]:
+    chosen, distances = spread_out(embeddings, count, centred)
     if count == len(embeddings):  # in their own order, which rounding cannot change
         chosen = jnp.arange(count)
     return chosen, diversity(distances), diversity(distances[chosen][:, chosen])

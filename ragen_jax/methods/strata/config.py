@@ -14,17 +14,29 @@ class StrataConfig:
 
     strategies: int  # for a task; its episodes are dealt evenly to them
     candidates: int  # that they are chosen from
+    encoder: str  # of the candidates; without one, the policy's hidden states serve
     top_fraction: float
     judgment_penalty: float
+    min_std: float
     max_strategy: int
     max_judgment: int  # 0 is no judgment
+    max_reasoning: int  # before a strategy and before a judgment; 0 is none
     swapped: bool = False  # each task plays under the strategies of the task before it
+
+
+class Reasoning(NamedTuple):
+    """What the policy wrote before a strategy. It is trained on, and no episode sees it."""
+
+    prompts: Tokens  # what came between the system prefix and the reasoning
+    tokens: Tokens
+    log_probs: Float[Array, "episode token"]
 
 
 class Strategies(NamedTuple):
     """What each episode was played under. Its strategy prefix has these ids, untrainable there."""
 
-    prompts: Tokens  # what came between the system prefix and the strategy
+    reasoning: Reasoning | None
+    prompts: Tokens  # what came between that, or else the system prefix, and the strategy
     tokens: Tokens
     log_probs: Float[Array, "episode token"]
     valid: Bool[Array, " episode"]
@@ -35,6 +47,7 @@ class Strategies(NamedTuple):
 class Judgments(NamedTuple):
     """They are no part of the dialogue, and so never trained on."""
 
+    reasoning: Tokens | None
     tokens: Tokens
     readable: Bool[Array, " episode"]
     flagged: Bool[Array, "episode turn"]

@@ -1,6 +1,8 @@
 """StraTA's credit: a batch becomes two sub-batches, of turns and of strategies, for one update."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax
@@ -8,14 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ragen_jax.algos.advantages import grpo
 from ragen_jax.algos.calls import Metrics
 from ragen_jax.algos.filters import Selection
-from ragen_jax.algos.records import Batch, ByTurn
+from ragen_jax.algos.records import Batch, ByEpisode, ByTurn
+from ragen_jax.algos.settings import AlgorithmConfig
 from ragen_jax.algos.statistics import group_std, total, z_scores
 from ragen_jax.learner.batches import SubBatch, as_batch, deal
 from ragen_jax.learner.config import LearnerConfig
 from ragen_jax.methods.strata.config import StrataConfig
-from ragen_jax.methods.strata.maths import penalized, top_fraction
+from ragen_jax.methods.strata.maths import floored, penalized, top_fraction
+from ragen_jax.methods.strata.prompts import as_turns
 from ragen_jax.rollout.budget import TokenBudget
 from ragen_jax.rollout.model_agent import first_rows, repeat_rows
 from ragen_jax.rollout.trajectories import Dialogue, Trajectories
@@ -33,10 +38,22 @@ class Measured:
     system_lengths: tuple[int, ...]
 
 
-def among_turns(batch: Batch) -> ByTurn:
-    """A = (r - mean) / (std + 1e-6) over all the turns that were played under one strategy."""
+def among_turns(batch: Batch, min_std: float) -> ByTurn:
+    """A = (r - mean) / max(std, `min_std`) over the turns that were played under one strategy."""
     rewards, played = (x.reshape(len(x), -1) for x in (batch.rewards, batch.played))
-    return z_scores(rewards, played).reshape(batch.rewards.shape)
+    scores = floored(z_scores(rewards, played), group_std(rewards, played), min_std)
+    return scores.reshape(batch.rewards.shape)
+
+
+def among_strategies(batch: Batch, min_std: float) -> ByEpisode:
+    """The same over a task's strategies, each of which is an episode of this batch."""
+    return floored(grpo(batch), group_std(batch.returns, batch.counted), min_std)
+
+
+def _estimating(algorithm: AlgorithmConfig, function: Callable, min_std: float) -> AlgorithmConfig:
+    own = functools.partial(function, min_std=min_std)
+    estimator = replace(algorithm.estimator, name=function.__name__, function=own)
+    return replace(algorithm, estimator=estimator)
 
 
 def scaled_returns(
@@ -67,10 +84,9 @@ def of_turns(
     rewards = results.reshape(-1, 1) - strata.judgment_penalty * flagged
     rewards = penalized(rewards, trajectories.turns.valid, replies.length, config.budget.reply)
     dealt = deal(config, trajectories.dialogue, by_task, selection).minibatches
-    estimator = replace(config.algorithm.estimator, name="among_turns", function=among_turns)
     config = replace(
         config,
-        algorithm=replace(config.algorithm, estimator=estimator),
+        algorithm=_estimating(config.algorithm, among_turns, strata.min_std),
         group_specs=tuple(np.repeat(config.group_specs, strata.strategies).tolist()),
         group_size=results.shape[-1],
     )
@@ -99,35 +115,42 @@ def of_strategies(
     )
     dealt = turns.minibatches.reshape(len(worth), -1).max(-1, keepdims=True)
 
-    def as_one_turn(x: Array) -> Array:
-        return x.reshape(-1, count, 1, *x.shape[1:])
+    # Reasoning and strategy are two turns of one sequence.
+    parts = [x for x in (strategies.reasoning, strategies) if x]
+    prompts, replies = as_turns(*(x.prompts for x in parts)), as_turns(*(x.tokens for x in parts))
+    log_probs = as_turns(*(x.tokens._replace(data=x.log_probs) for x in parts)).data
 
-    mask = as_one_turn(strategies.tokens.mask & (dealt >= 0))
+    def by_task(x: Array) -> Array:
+        return x.reshape(-1, count, *x.shape[1:])
+
+    dealt = jnp.where(replies.length > 0, dealt, -1)
+    mask = by_task(replies.mask & (dealt >= 0)[..., None])
+    algorithm = _estimating(config.algorithm, among_strategies, strata.min_std)
     batch = Batch(
         token_rewards=jnp.zeros(mask.shape),
         mask=mask,
-        log_probs=as_one_turn(strategies.log_probs),
+        log_probs=by_task(log_probs),
         entropies=jnp.zeros(mask.shape),
         states=jnp.zeros(mask.shape[:3], jnp.uint32),
-        valid=as_one_turn(strategies.valid),
+        valid=by_task(strategies.valid[:, None].repeat(len(parts), 1)),
         grounding=jnp.zeros(mask.shape[:3]),
         success=trajectories.success.reshape(results.shape).any(-1),
         tags=jnp.array(config.group_specs),
-        settings=config.algorithm,
+        settings=algorithm,
         custom=config.custom,
-    ).with_rewards(as_one_turn(worth))
+    ).with_rewards(by_task(worth))
     lengths = np.array(measured.system_lengths, np.int32)[list(config.group_specs)].repeat(count)
     system = cut(shared, jnp.zeros_like(shared.length), lengths, max(measured.system_lengths))
-    one_turn = jax.tree.map(lambda x: x[:, None], (strategies.prompts, strategies.tokens))
     config = replace(
         config,
+        algorithm=algorithm,
         budget=measured.budget,
         group_size=count,
         minibatch=math.gcd(config.minibatch // each, len(worth)),
         run=max(1, config.run // each),
     )
     selection = first_rows(turns.selection, count)
-    return SubBatch(config, Dialogue(system, *one_turn), batch, selection, dealt)
+    return SubBatch(config, Dialogue(system, prompts, replies), batch, selection, dealt)
 
 
 def describe(trajectories: Trajectories, results: Results) -> Metrics:

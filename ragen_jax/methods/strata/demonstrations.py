@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Key
 
-from ragen_jax.envs.base import Environment
+from ragen_jax.envs.base import Demonstration, Environment
 from ragen_jax.envs.config import EpisodeConfig
 from ragen_jax.envs.device_vector import DeviceVectorEnv
 from ragen_jax.envs.episode import EpisodeState, as_answer, as_reply, demonstration
@@ -25,27 +25,28 @@ from ragen_jax.text.format import as_text, join, literal
 from ragen_jax.text.span import Text, resize, take, when
 
 _PLANNED_ACTIONS = 2  # that a demonstrated strategy names
-# The share of demonstrated turns that draw on those. At a half, RL often learns to ignore the plan.
-_FOLLOW_RATE = 0.75
+_DRAWS = 3  # of each naive action, until one is among those
+_FOLLOW_RATE = 0.75  # of a host environment's turns, whose actions two draws seldom share
 
 
 class Written(NamedTuple):
     """`Transcripts.extras`. Each text follows its opening tag."""
 
+    facts: Text  # the reasoning before a strategy
     strategies: Text
     judgments: Text
 
 
 @one_program_if_possible
 def play_planned(envs: VectorEnv, key: Key[Array, ""], first_group: ArrayLike) -> Transcripts:
-    """Demonstrations under a strategy, with a judgment of the turns that left it."""
+    """Demonstrations under a strategy, with a judgment of the turns that left it in vain."""
     agent = (_HostPlanner if envs.on_host else _Planner)(envs, Script.DEMONSTRATION)  # type: ignore[arg-type]
     return run_episodes(envs, agent, *envs.reset(key, first_group))
 
 
 @dataclass(frozen=True)
 class _Planner(ScriptedAgent):
-    """Its plans are each row's strategy and the actions that it names."""
+    """Its plans are each row's facts, its strategy, and the actions that this names."""
 
     envs: DeviceVectorEnv
 
@@ -54,11 +55,11 @@ class _Planner(ScriptedAgent):
         return self.envs.each_row(_draw_plan, episodes, keys)
 
     def write(self, plans: tuple, episodes: EpisodeState, keys: Keys) -> tuple[Text, Array]:
-        replies, strays = self.envs.each_row(_planned_reply, episodes, plans[1], keys)
+        replies, strays = self.envs.each_row(_planned_reply, episodes, plans[2], keys)
         return replies, strays & ~episodes.done
 
     def extras(self, plans: tuple, notes: Bool[Array, "rows turn"]) -> Written:
-        return Written(plans[0], write_judgment(notes))
+        return Written(plans[0], plans[1], write_judgment(notes))
 
 
 class _HostPlanner(ScriptedAgent):
@@ -78,28 +79,32 @@ class _HostPlanner(ScriptedAgent):
     def extras(self, plans: list, notes: Bool[Array, "rows turn"]) -> Written:
         between = f" {self.envs.config.action_separator} "
         texts = [f"{facts}\n{between.join(plan)}{END_STRATEGY}".lstrip() for facts, plan in plans]
-        return Written(as_text(texts, SCRIPTED_BYTES), write_judgment(notes))
+        facts = as_text([facts for facts, _ in plans], SCRIPTED_BYTES)
+        return Written(facts, as_text(texts, SCRIPTED_BYTES), write_judgment(notes))
 
 
 def _draw_plan(
     env: Environment, config: EpisodeConfig, episode: EpisodeState, key: Key[Array, ""]
-) -> tuple[Text, Text]:
+) -> tuple[Text, Text, Text]:
     shown = env.plan(episode.state, key, _PLANNED_ACTIONS)
     facts, actions = shown or demonstration(env, episode, key, _PLANNED_ACTIONS)
     line_end = when(facts.length > 0, literal("\n"))
-    return join(facts, line_end, as_answer(config, actions), END_STRATEGY), actions
+    return facts, join(facts, line_end, as_answer(config, actions), END_STRATEGY), actions
 
 
 def _planned_reply(
     env: Environment, config: EpisodeConfig, episode: EpisodeState, plan: Text, key: Key[Array, ""]
 ) -> tuple[Text, Bool[Array, ""]]:
-    """A reply, and whether it has an action that is not among those of the `plan`."""
-    own_key, follow_key, pick_key = jax.random.split(key, 3)
-    count = config.actions_per_turn(env)
-    shown = demonstration(env, episode, own_key, count)
-    plan = resize(plan, shown.actions.capacity)
-    planned = take(plan, jax.random.randint(pick_key, (count,), 0, _PLANNED_ACTIONS))
-    follows = jax.random.bernoulli(follow_key, _FOLLOW_RATE)
-    actions = jax.tree.map(lambda a, b: jnp.where(follows, a, b), planned, shown.actions)
-    strays = ~(actions.data[:, None] == plan.data).all(-1).any(-1).all()
-    return as_reply(config, shown._replace(actions=actions)), strays
+    """A reply, and whether it has an action that is not in the `plan` and does not advance.
+
+    The plan only weights the naive actions. If it replaced them, they would hardly depend on the
+    turn's own facts, and RL would have nothing to strengthen.
+    """
+    count, keys = config.actions_per_turn(env), jax.random.split(key, _DRAWS)
+    reasonings, draws = jax.vmap(lambda key: demonstration(env, episode, key, count))(keys)
+    planned = (draws.data[..., None, :] == resize(plan, draws.capacity).data).all(-1).any(-1)
+    chosen = planned.argmax(0)
+    actions = jax.tree.map(lambda x: x[chosen, jnp.arange(len(chosen))], draws)
+    advances = jax.vmap(env.advances, (None, 0))(episode.state, actions)
+    reply = as_reply(config, Demonstration(take(reasonings, chosen[0]), actions))
+    return reply, ~(planned.any(0) | advances).all()

@@ -9,17 +9,19 @@ _ALIKE = 1e-3  # of an embedding's length: closer to the centroid than this is r
 
 
 def spread_out(
-    embeddings: Float[Array, "candidate width"], count: int
+    embeddings: Float[Array, "candidate width"], count: int, centred: bool = True
 ) -> tuple[Int[Array, " chosen"], Float[Array, "candidate candidate"]]:
-    """Farthest-point selection, and the cosine distances of the centred embeddings.
+    """Farthest-point selection, and the cosine distances of the embeddings.
 
     It starts nearest the centroid, then adds the candidate least like its nearest chosen one.
-    Of equals it takes the first, and it takes none twice.
+    Of equals it takes the first, and it takes none twice. A policy's hidden states all point much
+    the same way, so they are `centred` first.
     """
-    centred = embeddings - embeddings.mean(0)
-    lengths = jnp.linalg.norm(centred, axis=-1)
-    lengths *= lengths > _ALIKE * jnp.linalg.norm(embeddings, axis=-1)
-    directions = centred / jnp.where(lengths > 0, lengths, jnp.inf)[:, None]
+    offsets = embeddings - embeddings.mean(0)
+    lengths, whole = (jnp.linalg.norm(x, axis=-1) for x in (offsets, embeddings))
+    lengths *= lengths > _ALIKE * whole
+    vectors, norms = (offsets, lengths) if centred else (embeddings, whole)
+    directions = vectors / jnp.where(norms > 0, norms, jnp.inf)[:, None]
     # 1 - cos for unit vectors, and exactly 0 for equal ones.
     distances = jnp.square(directions[:, None] - directions).sum(-1) / 2
 
@@ -46,6 +48,16 @@ def top_fraction(
     best = best[counted.sum(-1)]
     ranked = jax.lax.top_k(jnp.where(counted, outcomes, -jnp.inf), size)[0]
     return ranked.sum(-1, where=jnp.arange(size) < best[..., None]) / jnp.maximum(best, 1)
+
+
+def floored(
+    z_scores: Float[Array, "group member"], stds: Float[Array, " group"], min_std: float
+) -> Float[Array, "group member"]:
+    """As if no group's std were under `min_std`.
+
+    Where outcomes tie, only penalties differ, and their own std would raise them to full size.
+    """
+    return z_scores * ((stds + 1e-6) / (jnp.maximum(stds, min_std) + 1e-6))[:, None]
 
 
 def penalized(reward: Array, valid: Bool[Array, "*batch"], length: Array, cap: int) -> Array:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Key
 
 from ragen_jax.algos.calls import Report
@@ -19,15 +18,16 @@ from ragen_jax.methods.strata import credit, prompts, text
 from ragen_jax.methods.strata.agent import StrataAgent
 from ragen_jax.methods.strata.config import StrataConfig
 from ragen_jax.methods.strata.demonstrations import play_planned
+from ragen_jax.methods.strata.lessons import lessons
 from ragen_jax.models.decoder import Params
-from ragen_jax.rollout.context import Context, frame_message
+from ragen_jax.rollout.context import Context
 from ragen_jax.rollout.model_agent import RolloutConfig
 from ragen_jax.rollout.planning import Survey, plan_budget
-from ragen_jax.rollout.trajectories import Dialogue, Trajectories, Transcripts
-from ragen_jax.sharding import PyTree
+from ragen_jax.rollout.trajectories import Trajectories, Transcripts
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.format import as_strings
-from ragen_jax.text.span import Tokens, concatenate, resize, when
+from ragen_jax.text.parse import END_THINK
+from ragen_jax.text.span import Tokens
 from ragen_jax.text.tokenizer import Tokenizer
 
 
@@ -41,10 +41,17 @@ class StraTA(Method):
     measured: credit.Measured = None  # type: ignore[assignment]  # until `plan`
 
     def plan(self, tokenizer: Tokenizer, codec: Codec, envs: VectorEnv, found: Survey) -> Plan:
-        config, codec = self.config, prompts.with_tables(codec, tokenizer, envs.config.enable_think)
+        config, reasons = self.config, self.config.max_reasoning > 0
+        codec = prompts.with_tables(codec, tokenizer, envs.config.enable_think, config)
         longest = max(len(tokenizer.encode_plain(x)) for one in found.messages for x in one)
-        asking = prompts.for_strategies(codec)
-        budget = plan_budget(tokenizer, asking, envs, found, 2**31, config.max_strategy, Context(1))
+
+        def most_written(request: prompts.Request, cap: int) -> int:
+            tags = codec.extras.end_of_reasoning.capacity + request.tag.capacity
+            return cap + reasons * (config.max_reasoning + tags)
+
+        strategy, judgment = codec.extras.strategy, codec.extras.judgment
+        asking, most = prompts.asking(codec, strategy), most_written(strategy, config.max_strategy)
+        budget = plan_budget(tokenizer, asking, envs, found, 2**31, most, Context(1))
         room = budget.usual_suffix + longest // 2
         if envs.on_host:  # a task may be far longer than those seen
             room = max(budget.usual_suffix, envs.config.max_context - budget.prefix)
@@ -53,8 +60,9 @@ class StraTA(Method):
             return_ranges=tuple((x.levels or x.env).return_range for x in envs.specs),
             system_lengths=tuple(codec.system_prefixes.length.tolist()),
         )
-        request = codec.after_reply.capacity + prompts.for_judgments(codec).before_reply.capacity
-        judging = longest * 5 // 4 + request + config.max_judgment  # no survey has last messages
+        judging = longest * 5 // 4  # no survey has last messages
+        judging += codec.after_reply.capacity + judgment.before_reply.capacity
+        judging += most_written(judgment, config.max_judgment)
         return Plan(
             method=replace(self, measured=measured),
             codec=codec,
@@ -89,32 +97,17 @@ class StraTA(Method):
     def lessons(
         self, codec: Codec, episodes: Lesson, transcripts: Transcripts, *, only_rl: bool = False
     ) -> list[Lesson]:
-        (budget, (system, asked, replies)), written = episodes, transcripts.extras
-        first = jax.tree.map(lambda x: x[:, 0], transcripts.messages)
-        strategies = resize(codec.encode(written.strategies), self.config.max_strategy)
-        writing = _as_turn((frame_message(prompts.for_strategies(codec), first), strategies))
-        after_system = budget.context.windowed | (jnp.arange(asked.length.shape[1]) == 0)
-        prefix = _as_turn(prompts.strategy_prefix(codec, strategies))
-        asked = concatenate([when(after_system & (asked.length > 0), prefix), asked])
-        if self.config.max_judgment and not only_rl:  # as one more turn, after any not played
-            request = frame_message(prompts.for_judgments(codec), transcripts.last_messages)
-            asked = _with_turn(asked, concatenate([codec.after_reply, request]))
-            judgments = resize(codec.encode(written.judgments), self.config.max_judgment)
-            replies, room = _with_turn(replies, judgments), budget.epilogue
-            budget = replace(
-                budget, suffix=budget.suffix + room, worst_case=budget.worst_case + room
-            )
-        return [
-            (budget, Dialogue(system, asked, replies)),
-            (self.measured.budget, Dialogue(system, *writing)),
-        ]
+        return lessons(self.config, self.measured.budget, codec, episodes, transcripts, only_rl)
 
     def vocabulary(self, envs: VectorEnv, episodes: int) -> tuple[list[str], tuple[str, ...]]:
         envs, texts = envs.briefly(), []
-        fixed = [text.STRATEGY_REQUEST, text.JUDGMENT_REQUEST, text.BEFORE_STRATEGY]
+        reasons = self.config.max_reasoning > 0
+        fixed = [text.strategy_request(reasons), text.judgment_request(reasons)]
+        fixed.append(text.BEFORE_STRATEGY)
         for first in range(0, 1 if envs.on_host else episodes, envs.groups):
             shown = play_planned(envs, jax.random.key(0), first)
-            texts += [x for part in (*shown.extras, shown.last_messages) for x in as_strings(part)]
+            parts = shown.extras.strategies, shown.extras.judgments, shown.last_messages
+            texts += [x for part in parts for x in as_strings(part)]
             texts += fixed * envs.groups
         return texts, text.TAGS
 
@@ -126,19 +119,13 @@ class StraTA(Method):
         ending = text.END_STRATEGY * (not closed) + text.AFTER_STRATEGY
         history[0]["state"] = text.BEFORE_STRATEGY + written + ending + history[0]["state"]
         metrics = {"strategy": plan, "strategy_is_valid": bool(strategy.valid)}
+        if strategy.reasoning:
+            metrics["strategy_reasoning"] = spell(strategy.reasoning.tokens).partition(END_THINK)[0]
+        if judgment and judgment.reasoning:
+            metrics["judgment_reasoning"] = spell(judgment.reasoning).partition(END_THINK)[0]
         if judgment:
             verdict = spell(judgment.tokens).partition(text.END_JUDGMENT)[0]
             metrics |= {"judgment": verdict, "judgment_is_valid": bool(judgment.readable)}
             for turn, flagged in zip(history[:-1], judgment.flagged.tolist(), strict=False):
                 turn["flagged"] = flagged
         return metrics
-
-
-def _as_turn(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[:, None], tree)
-
-
-def _with_turn(turns: Tokens, last: Tokens) -> Tokens:
-    capacity = max(turns.capacity, last.capacity)
-    parts = resize(turns, capacity), _as_turn(resize(last, capacity))
-    return jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts)

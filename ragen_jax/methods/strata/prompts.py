@@ -3,56 +3,87 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxtyping import Array, Int
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
 from ragen_jax.methods.strata import text
+from ragen_jax.methods.strata.config import StrataConfig
+from ragen_jax.models.encoder import SentenceEncoder
+from ragen_jax.models.huggingface.encoder import load_encoder
 from ragen_jax.rollout.context import without_end_of_turn
 from ragen_jax.text import chat
 from ragen_jax.text.codec import Codec, stop_table_for
-from ragen_jax.text.parse import occurrences
-from ragen_jax.text.span import Tokens, concatenate, from_list, when
+from ragen_jax.text.parse import END_THINK, THINK, occurrences
+from ragen_jax.text.span import Tokens, concatenate, from_list, resize, when
 from ragen_jax.text.tokenizer import Tokenizer
 
 
-class Cue(NamedTuple):
-    """The fields of a `Codec` that make a reply something other than a turn's."""
+class Request(NamedTuple):
+    """For a strategy or a judgment."""
 
-    before_reply: Tokens
+    before_reply: Tokens  # from the end of a message through the first forced tag
+    tag: Tokens  # which opens the text itself
     stop_table: Int[Array, "state vocab"]
 
 
 class Tables(NamedTuple):
     """`Codec.extras`."""
 
-    strategy: Cue
-    judgment: Cue
+    strategy: Request
+    judgment: Request
     around_strategy: tuple[Tokens, ...]  # before it, its closing tag, and after that
+    end_of_reasoning: Tokens
+    reasoning_stop_table: Int[Array, "state vocab"]
+    encoder: SentenceEncoder | None
 
 
-def with_tables(codec: Codec, tokenizer: Tokenizer, enable_think: bool) -> Codec:
+def with_tables(
+    codec: Codec, tokenizer: Tokenizer, enable_think: bool, config: StrataConfig
+) -> Codec:
     """The codec that the functions below take."""
+    reasons = config.max_reasoning > 0
 
-    def cue(request: str, tag: str, stop: str) -> Cue:
-        ids = chat.request_ids(tokenizer, request, tag, enable_think)
-        return Cue(from_list(ids), stop_table_for(codec.spellings, stop))
+    def ids(piece: str) -> Tokens:
+        return from_list(tokenizer.encode(piece))
 
-    around = text.BEFORE_STRATEGY, text.END_STRATEGY, text.AFTER_STRATEGY
+    def request(words: str, tag: str, stop: str) -> Request:
+        forced = THINK if reasons else tag
+        before_reply = from_list(
+            chat.request_ids(tokenizer, words, forced, enable_think or reasons)
+        )
+        return Request(before_reply, ids(tag), stop_table_for(codec.spellings, stop))
+
     tables = Tables(
-        cue(text.STRATEGY_REQUEST, text.STRATEGY, text.END_STRATEGY),
-        cue(text.JUDGMENT_REQUEST, text.JUDGMENT, text.END_JUDGMENT),
-        tuple(from_list(tokenizer.encode(piece)) for piece in around),
+        request(text.strategy_request(reasons), text.STRATEGY, text.END_STRATEGY),
+        request(text.judgment_request(reasons), text.JUDGMENT, text.END_JUDGMENT),
+        tuple(map(ids, (text.BEFORE_STRATEGY, text.END_STRATEGY, text.AFTER_STRATEGY))),
+        ids(END_THINK),
+        stop_table_for(codec.spellings, END_THINK),
+        load_encoder(config.encoder, "strata.encoder") if config.encoder else None,
     )
     return replace(codec, extras=tables)
 
 
-def for_strategies(codec: Codec) -> Codec:
-    """One that asks for a strategy after a message, and stops at its end."""
-    return replace(codec, **codec.extras.strategy._asdict())
+def asking(codec: Codec, request: Request) -> Codec:
+    """One that makes the request after a message, and stops at the end of what it asks for."""
+    return replace(codec, before_reply=request.before_reply, stop_table=request.stop_table)
 
 
-def for_judgments(codec: Codec) -> Codec:
-    """Likewise for a judgment."""
-    return replace(codec, **codec.extras.judgment._asdict())
+def for_reasoning(codec: Codec) -> Codec:
+    """One that stops at the end of a think block."""
+    return replace(codec, stop_table=codec.extras.reasoning_stop_table)
+
+
+def is_closed(codec: Codec, reasoning: Tokens) -> Bool[Array, " rows"]:
+    """Whether the policy ended its think block."""
+    return occurrences(codec.decode(reasoning), END_THINK).any(-1)
+
+
+def after_reasoning(codec: Codec, request: Request, reasoning: Tokens) -> Tokens:
+    """The opening tag is forced, so the text's ids begin on a token's boundary."""
+    closing = when(~is_closed(codec, reasoning), codec.extras.end_of_reasoning)
+    return concatenate([closing, request.tag])
 
 
 def strategy_prefix(codec: Codec, strategies: Tokens) -> Tokens:
@@ -62,3 +93,9 @@ def strategy_prefix(codec: Codec, strategies: Tokens) -> Tokens:
     return concatenate(
         [before, without_end_of_turn(codec, strategies), when(~closed, closing), after]
     )
+
+
+def as_turns(*texts: Tokens) -> Tokens:
+    """`[episode]` texts as the `[episode, turn]` of one dialogue."""
+    capacity = max(x.capacity for x in texts)
+    return jax.tree.map(lambda *x: jnp.stack(x, 1), *(resize(x, capacity) for x in texts))

@@ -8,23 +8,37 @@ from jaxtyping import Array, Bool
 from ragen_jax.names import METHOD_TAGS
 from ragen_jax.text.format import join, literal, lookup
 from ragen_jax.text.parse import ANSWER, END_THINK, STOP, THINK, first_true, is_space, occurrences
-from ragen_jax.text.span import Text, flatten, resize, when
+from ragen_jax.text.span import Text, cut, flatten, resize, when
 
 TAGS = STRATEGY, END_STRATEGY, JUDGMENT, END_JUDGMENT = METHOD_TAGS
 
-# Each request follows a message.
-STRATEGY_REQUEST = (
-    "\nDo not act yet. First write a short strategy for the whole game, in this form:\n"
-    f"{STRATEGY}your plan{END_STRATEGY}"
-)
-JUDGMENT_REQUEST = (
-    "\nThe game is over. Count your replies from 1, and list those that neither followed your "
-    f"strategy nor advanced the task, in this form:\n{JUDGMENT}[2, 5]{END_JUDGMENT}"
-)
 BEFORE_STRATEGY, AFTER_STRATEGY = f"Follow your strategy.\n{STRATEGY}", "\n"
 
+_REASONING = f"{THINK}your reasoning{END_THINK}"
 _START, _OPENED, _NUMBER, _AFTER_NUMBER, _AFTER_COMMA, _CLOSED, _BAD = range(7)
 _BYTES_A_TURN, _SPARE_BYTES = 8, 64
+
+
+def strategy_request(reasons: bool) -> str:
+    """It follows the first message."""
+    return (
+        "\nDo not act yet. First write a short strategy for the whole game, in this form:\n"
+        f"{_REASONING * reasons}{STRATEGY}your plan{END_STRATEGY}"
+    )
+
+
+def judgment_request(reasons: bool) -> str:
+    """It follows the last message."""
+    return (
+        "\nThe game is over. Count your replies from 1, and list those that neither followed your "
+        "strategy nor advanced the task, in this form:\n"
+        f"{_REASONING * reasons}{JUDGMENT}[2, 5]{END_JUDGMENT}"
+    )
+
+
+def without_closing(text: Text) -> Text:
+    """A strategy's own words."""
+    return cut(text, 0, first_true(occurrences(text, END_STRATEGY)))
 
 
 def is_strategy(text: Text) -> Bool[Array, ""]:

@@ -26,9 +26,7 @@ _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".gguf")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_SECONDS = 10  # of silence, after which a cached copy serves
-_EXPECTED = (
-    "Give a folder that holds config.json, or a hub id such as 'Qwen/Qwen2.5-0.5B-Instruct'."
-)
+_EXPECTED = "Give a folder that holds config.json, or a hub id of the form 'owner/name'."
 
 
 def locate_model(path: str, *, weights: bool = True, revision: str = "") -> Path:

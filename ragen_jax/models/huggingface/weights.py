@@ -89,6 +89,18 @@ def load_params(
     return unflatten_dict(params, sep="/")
 
 
+def read_tensors(
+    folder: Path, prefix: str, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, np.ndarray]:
+    """Whole and in float32, by their names after `prefix`."""
+    headers, tensors = _read_headers(folder), {}
+    for name, shape in shapes.items():
+        _check(folder, prefix + name, headers.get(prefix + name), shape)
+        source = _Source([prefix + name], stacked=False, transposed=False)
+        tensors[name] = _read_shard(headers, source, shape, np.float32, None)
+    return tensors
+
+
 def has_own_head(folder: Path) -> bool:
     """Whether the files hold a head unlike the embedding. Then transformers does not tie them."""
     headers = _read_headers(folder)
