@@ -75,6 +75,15 @@ _STRATA = {
     "train.groups": 4,
     "train.group_size": 32,
 }
+# As its paper has it. The built-in model knows no language to reason in, or for an encoder to read.
+_STRATA_PRETRAINED = {
+    "strata.encoder": "sentence-transformers/all-MiniLM-L6-v2",
+    "strata.max_reasoning": 256,
+    "rollout.context_mode": "single_turn",
+    "rollout.window": 4,
+    "algorithm.aggregation": "seq-mean-token-sum",
+    "train.minibatch": 160,
+}
 # A reply or a strategy is penalised beyond half its cap, so the caps are twice the usual length.
 _STRATA_VARIANTS: dict[str, dict[str, Any]] = {
     BUILTIN: {
@@ -91,12 +100,13 @@ _STRATA_VARIANTS: dict[str, dict[str, Any]] = {
     "smollm2-135m": {
         "train.groups": 1,
         "train.group_size": 16,
-        "train.minibatch": 16,
+        "train.minibatch": 80,
         "train.steps": 20,
         "filter.include_zero": False,
         "rollout.max_reply": 24,
         "strata.max_strategy": 48,
         "strata.max_judgment": 16,
+        "strata.max_reasoning": 32,
     },
 }
 
@@ -140,7 +150,8 @@ def strata_preset(
     variant: str, task: Mapping[str, Any], tuned: Mapping[str, Mapping[str, Any]]
 ) -> ConfigDict:
     """As `preset`, with StraTA on and sized for the variant."""
-    of_strata = _STRATA | _STRATA_VARIANTS.get(variant, {})
+    of_strata = _STRATA | (_STRATA_PRETRAINED if variant != BUILTIN else {})
+    of_strata |= _STRATA_VARIANTS.get(variant, {})
     return _layered(variant, of_strata, task, tuned.get(variant, {}))
 
 

@@ -29,12 +29,12 @@ class SentenceEncoder:
         tokens = self.tokenizer.encode(text, min(MOST_TOKENS, len(positions), text.capacity + 2))
 
         def run_layer(x: Array, layer: Params) -> tuple[Array, None]:
-            inputs = (
+            query, key, value = (
                 _linear(layer, f"attention.self.{name}", x).reshape(len(x), self.heads, -1)
                 for name in ("query", "key", "value")
             )
-            mixed = jax.nn.dot_product_attention(*inputs, mask=tokens.mask).reshape(x.shape)
-            x += _linear(layer, "attention.output.dense", mixed)
+            mixed = jax.nn.dot_product_attention(query, key, value, mask=tokens.mask)
+            x += _linear(layer, "attention.output.dense", mixed.reshape(x.shape))
             x = self._normed(layer, "attention.output.LayerNorm", x)
             inner = jax.nn.gelu(_linear(layer, "intermediate.dense", x), approximate=False)
             x += _linear(layer, "output.dense", inner)

@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 
 from ragen_jax.build import level_text
 from ragen_jax.config.defaults import REMOVED
+from ragen_jax.config.former import own_settings
 from ragen_jax.config.loading import apply, flatten, same_class
-from ragen_jax.config.origins import FLAG, NAME, origins_of
 from ragen_jax.config.stored import from_stored
 from ragen_jax.envs.host.secrets import is_hidden
 from ragen_jax.errors import InputError
@@ -43,18 +43,6 @@ _FREE_ON_RESUME = (
     "output.",
     "wandb.",
 )
-# Defaults that have changed, each as it was and as it is. A stored run keeps its own.
-_CHANGED = {
-    "rollout.actions_left": ("budget", "playable"),
-    "algorithm.aggregation": ("auto", "token-mean"),  # these two under upstream's names and keys
-    "diagnostics.gradients_every": (1, 50),
-}
-# A resume may change these, so they are kept only against what upstream's names now mean.
-_CHANGED_IN_NAMES = {"early_stop.empty_steps": (0, 5), "train.save_every": (50, 100)}
-_CHANGED_IN_STARPO = {
-    "algorithm.kl_estimator": ("k3", "k1"),
-    "algorithm.kl_in": ("loss", "reward"),
-}
 
 
 def resume(config: ConfigDict, folder: RunFolder) -> tuple[ConfigDict, list[Record]]:
@@ -87,20 +75,10 @@ def resume(config: ConfigDict, folder: RunFolder) -> tuple[ConfigDict, list[Reco
 
 
 def _with_own_defaults(config: ConfigDict, stored: Mapping[str, Any]) -> ConfigDict:
-    now = flatten(config)
-    changed = _CHANGED | (
-        _CHANGED_IN_STARPO if now["recipe"] == stored["recipe"] == "starpo" else {}
-    )
-    origins = origins_of(config)
-    changed |= {k: x for k, x in _CHANGED_IN_NAMES.items() if origins.get(k, "").startswith(NAME)}
-    kept = {
-        name: old
-        for name, (old, new) in changed.items()
-        if (stored[name], now[name]) == (old, new) and origins.get(name) != FLAG
-    }
+    kept = own_settings(config, stored)
     for name, value in kept.items():
         print(f"The run keeps its own {name}={value}.")
-    return apply(from_stored(now), kept) if kept else config
+    return apply(from_stored(flatten(config)), kept) if kept else config
 
 
 def _check_same_run(

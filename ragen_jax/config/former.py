@@ -1,0 +1,48 @@
+"""What defaults and presets used to be, so that the command that began a run still resumes it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ragen_jax.config.loading import flatten
+from ragen_jax.config.origins import FLAG, NAME, PRESET, origins_of
+
+# Each default as it was and as it is.
+_CHANGED = {
+    "rollout.actions_left": ("budget", "playable"),
+    "strata.min_std": (0.0, 0.25),
+    "algorithm.aggregation": ("auto", "token-mean"),  # these two under upstream's names and keys
+    "diagnostics.gradients_every": (1, 50),
+}
+# A resume may change these, so they are kept only against what upstream's names now mean.
+_CHANGED_IN_NAMES = {"early_stop.empty_steps": (0, 5), "train.save_every": (50, 100)}
+_CHANGED_IN_STARPO = {
+    "algorithm.kl_estimator": ("k3", "k1"),
+    "algorithm.kl_in": ("loss", "reward"),
+}
+# By the start of a preset's name: the values that any of its variants had for a retuned setting.
+_RETUNED: dict[str, dict[str, tuple]] = {
+    "strata_": {
+        "strata.encoder": ("",),
+        "strata.max_reasoning": (0,),
+        "rollout.context_mode": ("full",),
+        "rollout.window": (-1,),
+        "algorithm.aggregation": ("auto",),
+        "train.minibatch": (16, 32),
+    },
+}
+
+
+def own_settings(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The `stored` settings that `config` differs from only because this version does."""
+    now, origins = flatten(config), origins_of(config)
+    changed = _CHANGED | (
+        _CHANGED_IN_STARPO if now["recipe"] == stored["recipe"] == "starpo" else {}
+    )
+    changed |= {k: x for k, x in _CHANGED_IN_NAMES.items() if origins.get(k, "").startswith(NAME)}
+    names = [name for name, pair in changed.items() if (stored[name], now[name]) == pair]
+    for preset, former in _RETUNED.items():
+        if any(origin.startswith(f"{PRESET} {preset}") for origin in origins.values()):
+            names += [k for k, values in former.items() if now[k] != stored[k] in values]
+    return {name: stored[name] for name in names if origins.get(name) != FLAG}
