@@ -14,6 +14,8 @@ from pathlib import Path
 
 from learning import TRAIN
 
+import ragen_jax
+
 METHODS = {
     "strata": [],
     "no_diversity": ["--config.strata.diversity=false"],
@@ -65,6 +67,11 @@ def main() -> None:
             workdir = own.output / "runs" / f"{method}-{seed}"
             train(workdir, [*common, *seeds, *METHODS[method], f"--config.model.path={start}"])
             results[method][seed] = measure(workdir, own.target)
+    # Only now, since JAX in this process would hold a GPU's memory against the runs.
+    for seed, figures in results.get("strata", {}).items():
+        run = own.output / "runs" / f"strata-{seed}"
+        metrics = ragen_jax.evaluate(run, {"eval.swap_strategies": True}).metrics
+        (figures["swapped"],) = (x for name, x in metrics.items() if name.endswith("/success"))
     print(json.dumps(results))
 
 

@@ -17,12 +17,12 @@ TUNED = {
     "builtin": {
         "rollout.max_context": 480,
         "strata.max_judgment": 24,
+        "strata.min_std": 0.5,
         "train.minibatch": 32,
-        "train.steps": 60,
+        "train.steps": 120,
         "optimizer.actor_rate": 1e-3,
-        "optimizer.decay_steps": 80,
-        "train.eval_every": 10,
-        "eval.groups": 256,
+        "optimizer.decay_steps": 150,
+        "train.eval_every": 30,
         "warm_start.episodes": 12,
         "warm_start.steps": 1200,  # with 400, the facts that it states are wrong
     },

@@ -26,10 +26,10 @@ SMALL = {
     "mesh.data": 1,
     "diagnostics.collapse_every": 0,
 }
-ONE_PROGRAM = {"optimizer.actor_rate": 0.01}  # for both causes
+ONE_TURN = {"rollout.max_turns": 1, "diagnostics.collapse_every": 1}
 CHANGES = {
     "2_pretrained_lora": f"CONFIG = 'sokoban'; SETTINGS = {SMALL | {'lora.rank': 2}}",
-    "3_collapse": f"SETTINGS = {SMALL | {'diagnostics.collapse_every': 1, **ONE_PROGRAM}}",
+    "3_collapse": f"SETTINGS = {SMALL | ONE_TURN}",
 }
 
 

@@ -29,7 +29,13 @@ _RETUNED: dict[str, dict[str, tuple]] = {
         "rollout.context_mode": ("full",),
         "rollout.window": (-1,),
         "algorithm.aggregation": ("auto",),
-        "train.minibatch": (16, 32),
+    },
+    "strata_large_lake": {
+        "strata.min_std": (0.0,),
+        "train.steps": (60,),
+        "train.eval_every": (10,),
+        "eval.groups": (256,),
+        "optimizer.decay_steps": (80,),
     },
 }
 

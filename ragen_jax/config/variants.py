@@ -82,7 +82,6 @@ _STRATA_PRETRAINED = {
     "rollout.context_mode": "single_turn",
     "rollout.window": 4,
     "algorithm.aggregation": "seq-mean-token-sum",
-    "train.minibatch": 160,
 }
 # A reply or a strategy is penalised beyond half its cap, so the caps are twice the usual length.
 _STRATA_VARIANTS: dict[str, dict[str, Any]] = {
@@ -100,7 +99,7 @@ _STRATA_VARIANTS: dict[str, dict[str, Any]] = {
     "smollm2-135m": {
         "train.groups": 1,
         "train.group_size": 16,
-        "train.minibatch": 80,
+        "train.minibatch": 16,
         "train.steps": 20,
         "filter.include_zero": False,
         "rollout.max_reply": 24,

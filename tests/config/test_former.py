@@ -30,5 +30,5 @@ def test_the_same_command_resumes_with_the_released_settings(preset):
 def test_a_flag_and_another_value_are_not_taken_for_a_change_of_ours():
     preset = "strata_sokoban:qwen2.5-0.5b"
     config = apply(load_python_config(preset)[0], {"rollout.window": 4}, FLAG)
-    kept = own_settings(config, stored_by(preset) | {"train.minibatch": 64})
-    assert "strata.encoder" in kept and not {"rollout.window", "train.minibatch"} & kept.keys()
+    kept = own_settings(config, stored_by(preset) | {"strata.max_reasoning": 64})
+    assert "strata.encoder" in kept and not {"rollout.window", "strata.max_reasoning"} & kept.keys()

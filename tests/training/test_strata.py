@@ -175,7 +175,7 @@ def with_results(played):
     )
 
 
-def plain_advantages(played):
+def plain_advantages(played, max_strategy=9):
     """Of each played turn and of each strategy, in order."""
 
     def total(reward, valid, length, cap):
@@ -199,7 +199,9 @@ def plain_advantages(played):
         ]
         of_turns += z_scores(rewards)
         best, strategy = np.mean(sorted(outcomes[own])[-2:]), played.extras.strategies
-        worths.append(total(best, strategy.valid[first], strategy.tokens.length[first], 9))
+        worths.append(
+            total(best, strategy.valid[first], strategy.tokens.length[first], max_strategy)
+        )
     return of_turns, z_scores(worths[:STRATEGIES]) + z_scores(worths[STRATEGIES:])
 
 
