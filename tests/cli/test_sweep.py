@@ -19,7 +19,8 @@ from tests.cli.small_run import ROOT, SMALL, assert_refused, contents, records
 @pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/*.yaml")), ids=lambda path: path.stem)
 def test_the_bundled_sweeps_are_valid(path, capsys):
     assert main(["sweep", str(path), "--dry_run"]) == 0
-    assert len(capsys.readouterr().out.splitlines()) > 20
+    cases = [f"{case.study}: {case.name}" for case in read_sweep(path)[1]]
+    assert len(cases) >= 3 and capsys.readouterr().out.splitlines()[:-1] == cases
 
 
 @pytest.mark.parametrize(
