@@ -23,7 +23,7 @@ TASK = {
 
 TUNED = {
     "builtin": {
-        "builtin.vocab_size": 480,  # too few for whole phrases, so reasoning takes 11 tokens
+        "builtin.vocab_size": 480,  # too few for whole phrases, so reasoning takes 12 tokens
         "rollout.max_reply": 28,
         "rollout.max_context": 100,
         "warm_start.steps": 600,

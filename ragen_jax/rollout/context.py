@@ -156,8 +156,7 @@ def without_end_of_turn(codec: Codec, reply: Tokens) -> Tokens:
 
 def whole_chat(codec: Codec, messages: Text, replies: Tokens, capacity: int) -> Tokens:
     """Every turn of each episode as `full` has it, from the first message to the last reply."""
-    ids = codec.encode(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), messages))
-    ids = jax.tree.map(lambda x: x.reshape(*messages.length.shape, *x.shape[1:]), ids)
+    ids = codec.encode_turns(messages)
     played = replies.length > 0
     goes_on = jnp.pad(played[:, 1:], [(0, 0), (0, 1)])
     turns = [

@@ -46,6 +46,11 @@ class Codec:
         shapes = Tokens(*(jax.ShapeDtypeStruct(part.shape, jnp.int32) for part in text))  # type: ignore[arg-type]
         return call_on_host(functools.partial(encode_on_host, self.host_tokenizer), shapes, text)
 
+    def encode_turns(self, text: Text) -> Tokens:
+        """The same for `[episode, turn]` text."""
+        ids = self.encode(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), text))
+        return jax.tree.map(lambda x: x.reshape(*text.length.shape, *x.shape[1:]), ids)
+
     def decode(self, tokens: Tokens) -> Text:
         """The bytes of each row of ids. Special tokens and padded ids give nothing."""
         known = tokens.mask & (tokens.data >= 0) & (tokens.data < self.vocab_size)

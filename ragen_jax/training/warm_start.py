@@ -93,10 +93,8 @@ def tokenize(
     config: WarmStartConfig, codec: Codec, transcripts: Transcripts, *, only_rl: bool = False
 ) -> list[Lesson]:
     """The episodes, and what else the method teaches, with a row for each training sequence."""
-    budget, texts = config.budget, transcripts.replies
-    ids = codec.encode(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), texts))
-    replies = jax.tree.map(lambda x: x.reshape(*texts.length.shape, *x.shape[1:]), ids)
-    replies = resize(replies, budget.reply)
+    budget = config.budget
+    replies = resize(codec.encode_turns(transcripts.replies), budget.reply)
     prompts = budget.context.prompts(codec, transcripts.messages, replies, transcripts.actions)
     episodes = Dialogue(take(codec.system_prefixes, config.envs.group_specs), prompts, replies)
     lessons = config.method.lessons(codec, (budget, episodes), transcripts, only_rl=only_rl)
