@@ -74,11 +74,6 @@ def validate(config: ConfigDict) -> None:
     episodes = train.groups * train.group_size
     most = f"at most {MOST_EPISODES // train.group_size}, for {MOST_EPISODES:,} episodes a step"
     require(config, "train.groups", episodes <= MOST_EPISODES, most)
-    sequences, counted = episodes, "episodes of a step (train.groups x train.group_size)"
-    if has_window(config.rollout.context_mode, config.rollout.window, config.rollout.max_turns):
-        sequences, counted = episodes * config.rollout.max_turns, "turns that a step can have"
-    whole = f"a divisor of the {sequences} {counted}"
-    require(config, "train.minibatch", sequences % train.minibatch == 0, whole)
     strategy, value = config.filter.strategy, config.filter.value
     if strategy == "top_k_abs":
         require(config, "filter.value", value % 1 == 0, "a whole number of groups for top_k_abs")
@@ -118,3 +113,8 @@ def validate_batch(config: ConfigDict, shards: int) -> None:
     devices = f"the {shards} devices of mesh.data x mesh.fsdp"
     minibatch = config.train.minibatch
     require(config, "train.minibatch", minibatch % shards == 0, f"a multiple of {devices}")
+    sequences, rollout = config.train.groups * config.train.group_size, config.rollout
+    if has_window(rollout.context_mode, rollout.window, rollout.max_turns):
+        sequences *= rollout.max_turns
+    even = f"such that a step's sequences, now {sequences}, are a multiple of {devices}"
+    require(config, "train.groups", sequences % shards == 0, even)

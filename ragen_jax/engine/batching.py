@@ -7,7 +7,7 @@ They are taken longest first, each micro-batch at the narrowest width that holds
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -123,6 +123,7 @@ def fold_prefix_groups(
 ) -> Carry:
     """Calls `body` on each group of prefixes that has a `wanted` row."""
     group_size = len(wanted) // len(batch.prefixes.length)
+    schedule = replace(schedule, minibatch=math.gcd(schedule.minibatch, len(wanted)))
     run, together, shapes = plan_shapes(
         network, schedule, group_size, batch.prefixes.capacity, batch.tokens.capacity
     )
@@ -169,7 +170,10 @@ def static_widths(network: Network, usual: int, capacity: int) -> list[int]:
     worth = _TOKENS_WORTH_COMPILING * tuning.worth_compiling / network.activations
     widest = min(usual, capacity * tuning.narrow_share)
     widths = {_WIDTH_STEP * math.ceil(widest * x / _WIDTH_STEP) for x in tuning.width_shares}
-    return [*sorted(x for x in widths if max(_NARROWEST, worth) <= x < capacity), capacity]
+    narrower = sorted(x for x in widths if max(_NARROWEST, worth) <= x < capacity)
+    if not narrower and capacity >= max(_NARROWEST, 3 * usual):  # as a window's turns often are
+        narrower = [max(widths)]
+    return [*narrower, capacity]
 
 
 def rows_at(x: Array, indices: Array) -> Array:

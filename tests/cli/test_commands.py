@@ -171,7 +171,7 @@ def test_eval_repeats_the_runs_last_validation(workdir, capsys):
         ({"algorithm.grounding_coef": 0.1}, ["grounding_coef", "checks reasoning"]),
         ({"lora.targets": "query,q_proj"}, ["lora.targets", "q_proj", "gate"]),
         ({"model.remat": "true"}, ["model.remat", "none", "full"]),
-        ({"train.minibatch": 5}, ["train.minibatch", "32 episodes"]),
+        ({"mesh.data": 3, "train.minibatch": 6}, ["train.groups", "now 32", "3 devices"]),
         ({"rollout.max_context": 12}, ["rollout.max_context=12", "first turn"]),
     ],
 )

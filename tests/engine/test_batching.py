@@ -28,16 +28,20 @@ ACCELERATOR = network_of(QWEN, "accelerator")
 
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize(
-    ("group_size", "size"),
+    ("group_size", "size", "minibatch"),
     [
-        (12, MicroBatchSize(0, rows=5)),
-        (12, MicroBatchSize(600)),
-        (2, MicroBatchSize(2000)),
-        (1, MicroBatchSize(1)),
-        (16, MicroBatchSize(10**6)),
+        (12, MicroBatchSize(0, rows=5), 24),
+        (12, MicroBatchSize(600), 24),
+        (2, MicroBatchSize(2000), 24),
+        (1, MicroBatchSize(1), 24),
+        (16, MicroBatchSize(10**6), 24),
+        (2, MicroBatchSize(10**6), 20),
+        (2, MicroBatchSize(10**6), 64),
     ],
 )
-def test_each_wanted_row_runs_once_and_whole_after_its_own_prefix(devices, group_size, size):
+def test_each_wanted_row_runs_once_and_whole_after_its_own_prefix(
+    devices, group_size, size, minibatch
+):
     rng, groups = np.random.default_rng(0), 48 // group_size
     lengths, wanted = rng.integers(1, 201, 48), rng.random(48) < 0.7
     tokens = Tokens(jnp.zeros((48, 200), int), jnp.asarray(lengths))
@@ -53,7 +57,7 @@ def test_each_wanted_row_runs_once_and_whole_after_its_own_prefix(devices, group
 
     @jax.jit
     def walk():
-        inputs = ACCELERATOR, Schedule(size, 24, 200), batch, wanted
+        inputs = ACCELERATOR, Schedule(size, minibatch, 200), batch, wanted
         return fold_prefix_groups(*inputs, lambda x, y: x.fold(note, y), jnp.zeros((48, 3), int))
 
     with jax.set_mesh(make_mesh(devices)):
@@ -79,6 +83,11 @@ def test_both_limits_hold_and_prefixes_count():
 @pytest.mark.parametrize(("usual", "widths"), [(2600, [1680, 3360]), (500, [504, 3360])])
 def test_an_accelerator_compiles_two_widths(usual, widths):
     assert static_widths(ACCELERATOR, usual, 3360) == widths
+
+
+@pytest.mark.parametrize(("capacity", "widths"), [(120, [120]), (187, [48, 187])])
+def test_short_rows_get_a_width_of_their_own_only_in_far_more_room(capacity, widths):
+    assert static_widths(ACCELERATOR, 43, capacity) == widths
 
 
 def test_the_batch_shrinks_as_rows_finish():

@@ -218,7 +218,7 @@ def run(experiment):
 
     def run(state, played, **changes):
         half = replace(experiment.learner.filter, value=0.5)
-        learner = replace(experiment.learner, filter=half, minibatch=8, **changes)
+        learner = replace(experiment.learner, filter=half, **{"minibatch": 8} | changes)
         return learning(learner, state, {}, played)
 
     return run
@@ -232,6 +232,13 @@ def test_dropped_groups_have_no_effect_and_cost_no_adam_step(run, state, played)
     assert metrics["kept_groups"] == 0.5 and metrics["log_prob_gap"] < 1e-5
     assert first.moments["actor"].count == 1
     assert (first.trainable["actor"]["embedding"] != state.trainable["actor"]["embedding"]).any()
+
+
+def test_a_minibatch_larger_than_the_batch_is_one_whole_update(run, state, played):
+    played = with_returns(played, np.arange(16.0) ** 2)
+    (exact, _), (larger, metrics) = (run(state, played, minibatch=x) for x in (8, 20))
+    assert metrics["updates"] == 1
+    chex.assert_trees_all_close(larger.moments, exact.moments, atol=1e-6)
 
 
 def test_tied_rewards_change_nothing(run, state, played):
