@@ -47,9 +47,9 @@ def bi_level_gae(batch: Batch) -> ByToken:
 
 
 @estimators.register("grpo", compares=True, aggregation="seq-mean-token-mean")
-def grpo(batch: Batch) -> ByEpisode:
+def grpo(batch: Batch, *, min_std: float = 0.0) -> ByEpisode:
     """A = (R - mean) / (std + 1e-6) within a group (Shao et al. 2024, arXiv 2402.03300)."""
-    advantages = z_scores(batch.returns, batch.counted)
+    advantages = z_scores(batch.returns, batch.counted, min_std)
     if batch.settings.kl_in == "reward" and batch.tied is not None:
         # Where only the KL tells episodes apart, the std would undo its coefficient.
         advantages *= ~batch.tied[:, None]

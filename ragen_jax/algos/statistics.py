@@ -62,15 +62,18 @@ def sample_std(deviations: Returns, peers: Peers) -> Returns:
     return jnp.sqrt(squares / jnp.maximum(peers.sum(-1) - 1, 1))
 
 
-def standardize(deviations: Returns, peers: Peers) -> Returns:
+def standardize(deviations: Returns, peers: Peers, min_std: float = 0.0) -> Returns:
     """Deviations over their sample std + 1e-6."""
-    return deviations / (sample_std(deviations, peers) + 1e-6)
+    return deviations / (jnp.maximum(sample_std(deviations, peers), min_std) + 1e-6)
 
 
-def z_scores(returns: Returns, counted: ArrayLike = True) -> Returns:
-    """(R - mean) / (std + 1e-6) along the last axis."""
+def z_scores(returns: Returns, counted: ArrayLike = True, min_std: float = 0.0) -> Returns:
+    """(R - mean) / (max(std, `min_std`) + 1e-6) along the last axis.
+
+    Where outcomes tie, only penalties differ, and their own std would raise them to full size.
+    """
     peers = among(counted, returns)
-    return standardize(centered(returns, peers), peers)
+    return standardize(centered(returns, peers), peers, min_std)
 
 
 def group_std(returns: Float[Array, "group member"], counted: ArrayLike = True) -> Array:

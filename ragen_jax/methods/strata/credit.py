@@ -1,7 +1,6 @@
 """StraTA's credit: a batch becomes two sub-batches, of turns and of strategies, for one update."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -19,7 +18,7 @@ from ragen_jax.algos.statistics import group_std, total, z_scores
 from ragen_jax.learner.batches import SubBatch, as_batch, deal
 from ragen_jax.learner.config import LearnerConfig
 from ragen_jax.methods.strata.config import StrataConfig
-from ragen_jax.methods.strata.maths import floored, penalized, top_fraction
+from ragen_jax.methods.strata.maths import penalized, top_fraction
 from ragen_jax.methods.strata.prompts import as_turns
 from ragen_jax.rollout.budget import TokenBudget
 from ragen_jax.rollout.model_agent import first_rows, repeat_rows
@@ -41,13 +40,12 @@ class Measured:
 def among_turns(batch: Batch, min_std: float) -> ByTurn:
     """A = (r - mean) / max(std, `min_std`) over the turns that were played under one strategy."""
     rewards, played = (x.reshape(len(x), -1) for x in (batch.rewards, batch.played))
-    scores = floored(z_scores(rewards, played), group_std(rewards, played), min_std)
-    return scores.reshape(batch.rewards.shape)
+    return z_scores(rewards, played, min_std).reshape(batch.rewards.shape)
 
 
 def among_strategies(batch: Batch, min_std: float) -> ByEpisode:
     """The same over a task's strategies, each of which is an episode of this batch."""
-    return floored(grpo(batch), group_std(batch.returns, batch.counted), min_std)
+    return grpo(batch, min_std=min_std)
 
 
 def _estimating(algorithm: AlgorithmConfig, function: Callable, min_std: float) -> AlgorithmConfig:
@@ -146,7 +144,7 @@ def of_strategies(
         algorithm=algorithm,
         budget=measured.budget,
         group_size=count,
-        minibatch=math.gcd(config.minibatch // each, len(worth)),
+        minibatch=config.minibatch // each,
         run=max(1, config.run // each),
     )
     selection = first_rows(turns.selection, count)

@@ -50,16 +50,6 @@ def top_fraction(
     return ranked.sum(-1, where=jnp.arange(size) < best[..., None]) / jnp.maximum(best, 1)
 
 
-def floored(
-    z_scores: Float[Array, "group member"], stds: Float[Array, " group"], min_std: float
-) -> Float[Array, "group member"]:
-    """As if no group's std were under `min_std`.
-
-    Where outcomes tie, only penalties differ, and their own std would raise them to full size.
-    """
-    return z_scores * ((stds + 1e-6) / (jnp.maximum(stds, min_std) + 1e-6))[:, None]
-
-
 def penalized(reward: Array, valid: Bool[Array, "*batch"], length: Array, cap: int) -> Array:
     """Less 1 for a malformed text, and from 0 at half its cap to 1 at the cap; within [-1, 1]."""
     return jnp.clip(reward - ~valid - jnp.clip(2 * length / cap - 1, 0, 1), -1, 1)
