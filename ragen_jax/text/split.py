@@ -82,7 +82,7 @@ def word_starts(
     character_index = jnp.cumsum(leads) - 1
     codes = jnp.full(text.capacity, -1, jnp.int32)
     codes = codes.at[jnp.where(leads, character_index, text.capacity)].set(
-        jnp.where(hidden, -1, _code_points(text.data)), mode="drop"
+        jnp.where(hidden, -1, code_points(text.data)), mode="drop"
     )
     kind = jnp.where(codes < 0, EDGE, classes.at[codes].get(mode="clip"))
     if rule is Rule.GPT2:
@@ -104,7 +104,7 @@ def following(values: Array, fill: int = 0, distance: int = 1) -> Array:
     return jnp.pad(values, (0, distance), constant_values=fill)[distance:]
 
 
-def _code_points(data: Array) -> Array:
+def code_points(data: Array) -> Array:
     """The character that starts at each byte; meaningless at continuation bytes."""
     first = data.astype(jnp.int32)
     second, third, fourth = (following(first, 0, distance) & 0x3F for distance in (1, 2, 3))

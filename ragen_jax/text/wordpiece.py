@@ -8,7 +8,8 @@ from flax import struct
 from jaxtyping import Array, Int
 
 from ragen_jax.text.pair_table import MISSING, build_pair_table, look_up
-from ragen_jax.text.span import Span, Text, Tokens, concatenate, flatten, resize, take, when
+from ragen_jax.text.span import Span, Text, Tokens, concatenate, flatten, take, when
+from ragen_jax.text.split import code_points, following
 
 _CODE_POINTS = 0x30000  # later ones are tags, private or rare ideographs, and are left out
 _SURROGATES = range(0xD800, 0xE000)
@@ -29,7 +30,7 @@ class WordPiece:
 
     def encode(self, text: Text, capacity: int) -> Tokens:
         """One text, cut to `capacity` ids. What looks like a special token stays text."""
-        codes = _code_points(text)
+        codes = _characters(text)
         spelt = when((codes > 0) & (codes < _CODE_POINTS), take(self.spellings, codes))
         letters = flatten(spelt, 3 * text.capacity + 1)  # a comma becomes " , "
         in_word = letters.mask & (letters.data != _SPACE)
@@ -101,15 +102,11 @@ def build_wordpiece(backend: tokenizers.Tokenizer) -> WordPiece:
     )
 
 
-def _code_points(text: Text) -> Int[Array, " byte"]:
-    """At the first byte of each character. Elsewhere, and for what is not UTF-8, it is 0."""
-    data = resize(text, text.capacity + 3).data.astype(jnp.int32)
-    lead = data[:-3]
-    further = jnp.searchsorted(jnp.array([0xC0, 0xE0, 0xF0]), lead, "right", method="compare_all")
-    code = lead & jnp.array([0x7F, 0x1F, 0x0F, 0x0F])[further]
-    valid = lead >> 6 != 2
+def _characters(text: Text) -> Int[Array, " byte"]:
+    """The code point at the first byte of each. Elsewhere, and for what is not UTF-8, it is 0."""
+    data = jnp.where(text.mask, text.data, 0)
+    further = sum(data >= lead for lead in (0xC0, 0xE0, 0xF0))
+    valid, codes = data >> 6 != 2, code_points(data)
     for offset in (1, 2, 3):
-        byte = data[offset : offset + text.capacity]
-        valid &= (offset > further) | (byte >> 6 == 2)
-        code = jnp.where(offset > further, code, code << 6 | byte & 0x3F)
-    return jnp.where(valid & (code >= jnp.array([0, 0x80, 0x800, 0x10000])[further]), code, 0)
+        valid &= (offset > further) | (following(data, 0, offset) >> 6 == 2)
+    return jnp.where(valid & (codes >= jnp.array([0, 0x80, 0x800, 0x10000])[further]), codes, 0)
