@@ -21,11 +21,13 @@ from ragen_jax.training.compiling import make_step
 from ragen_jax.training.experiment import build_experiment
 
 PERIODS = 4
+RUN = {"train.groups": 16, "train.group_size": 8, "train.steps": 480}
 
 
 def main() -> None:
     # Enough of a warm start for the replies to hold reasoning.
-    experiment = build_experiment(apply(load_python_config("sokoban")[0], {"warm_start.steps": 60}))
+    settings = {"warm_start.steps": 60} | RUN
+    experiment = build_experiment(apply(load_python_config("sokoban")[0], settings))
     state, frozen = start.new_state(experiment, start.initial_actor(experiment))
     inputs, mesh = (frozen, experiment.codec, jax.random.key(0)), experiment.mesh
     programs, compiling = {}, {}

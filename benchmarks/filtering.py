@@ -25,7 +25,8 @@ REPEATS = 15
 
 def main() -> None:
     # Enough of a warm start for rewards to differ; the time does not depend on the policy.
-    experiment = build_experiment(apply(load_python_config("sokoban")[0], {"warm_start.steps": 60}))
+    settings = {"warm_start.steps": 60, "train.groups": 16, "train.group_size": 8}
+    experiment = build_experiment(apply(load_python_config("sokoban")[0], settings))
     state, frozen = start.new_state(experiment, start.initial_actor(experiment))
     config = dataclasses.replace(experiment.step, diagnostics=DiagnosticsConfig())
     seed, compiled = jax.random.key(0), jax.jit(learn, static_argnums=0)

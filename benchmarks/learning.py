@@ -1,6 +1,6 @@
 """Trains a config from scratch for each seed, and reports success, wall time and peak memory.
 
-    python benchmarks/learning.py --config=configs/sokoban.py --seeds 21 22 23
+    python benchmarks/learning.py --config=configs/sokoban.py --seeds 23 24 25
 
 Other flags go to launch/train.py. The last line printed is JSON.
 """
@@ -45,7 +45,7 @@ def train(flags: list[str], workdir: Path, seed: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[23, 24, 25])
     parser.add_argument("--output", type=Path, default=Path("runs/learning"))
     own, flags = parser.parse_known_args()
     runs = {seed: train(flags, own.output / f"seed-{seed}", seed) for seed in own.seeds}

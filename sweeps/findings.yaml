@@ -1,7 +1,13 @@
 # The papers' findings with the built-in model. Cases with equal settings share their runs.
 seeds: [21, 22, 23]
 config: sokoban
-settings: {train.steps: 200, optimizer.decay_steps: 250, train.eval_every: 25}
+settings:
+  train.groups: 16
+  train.group_size: 8
+  train.steps: 200
+  train.eval_every: 25
+  optimizer.decay_steps: 250
+  algorithm.entropy_coef: 0
 
 studies:
   stability:
@@ -12,6 +18,14 @@ studies:
       grpo-starpo: {recipe: starpo, algorithm.estimator: grpo}
       grpo-starpo_s: {recipe: starpo_s, algorithm.estimator: grpo}
       grpo-snr: {recipe: snr, algorithm.estimator: grpo}
+
+  # Four updates a step in every case: a quarter of the episodes makes minibatches of 8.
+  equal_updates:
+    settings: {train.eval_every: 0, diagnostics.collapse_every: 0}
+    cases:
+      all: {recipe: dapo}
+      filtered: {recipe: starpo_s, train.minibatch: 8}
+      random: {recipe: starpo_s, train.minibatch: 8, filter.at_random: true}
 
   gradient_shaping:
     settings: {recipe: starpo}
@@ -39,11 +53,10 @@ studies:
 
   # Unfiltered, since a group of one has no spread.
   group_size:
-    settings: {recipe: starpo, algorithm.kl_coef: 0}
+    settings: {recipe: dapo, train.eval_every: 0, diagnostics.collapse_every: 0}
     cases:
       size1: {train.groups: 128, train.group_size: 1}
-      size4: {train.groups: 32, train.group_size: 4}
-      size16: {train.groups: 8, train.group_size: 16}
+      size8: {}
       size32: {train.groups: 4, train.group_size: 32}
 
   # As upstream: five times the groups for a fifth of the steps, so equal episodes and updates.

@@ -23,6 +23,14 @@ _CHANGED_IN_STARPO = {
 }
 # By the start of a preset's name: the values that any of its variants had for a retuned setting.
 _RETUNED: dict[str, dict[str, tuple]] = {
+    "sokoban": {
+        "train.groups": (16,),
+        "train.group_size": (8,),
+        "train.steps": (480,),
+        "train.eval_every": (100,),
+        "optimizer.decay_steps": (600,),
+        "algorithm.entropy_coef": (0.0,),
+    },
     "strata_": {
         "strata.encoder": ("",),
         "strata.max_reasoning": (0,),

@@ -178,8 +178,8 @@ def test_config_says_where_each_setting_came_from(capsys):
     lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
     assert lines >= {
         "algorithm.gamma = 1.0",
-        "train.groups = 16 # variant builtin",
-        "train.steps = 480 # preset sokoban",
+        "train.minibatch = 32 # variant builtin",
+        "train.steps = 360 # preset sokoban",
         "train.epochs = 3 # file mine.py",
         "filter.value = 0.9 # recipe snr",
         "seed.val = 4 # flag",
