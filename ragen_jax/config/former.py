@@ -5,6 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from ragen_jax.config.defaults import default_config
 from ragen_jax.config.loading import flatten
 from ragen_jax.config.origins import FLAG, NAME, PRESET, origins_of
 
@@ -56,7 +57,13 @@ def own_settings(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any
     )
     changed |= {k: x for k, x in _CHANGED_IN_NAMES.items() if origins.get(k, "").startswith(NAME)}
     names = [name for name, pair in changed.items() if (stored[name], now[name]) == pair]
+    defaults = flatten(default_config())
+
+    def is_ours(name: str) -> bool:
+        """And not what a user's file or program asks for."""
+        return origins.get(name, "").startswith(PRESET) or now[name] == defaults[name]
+
     for preset, former in _RETUNED.items():
         if any(origin.startswith(f"{PRESET} {preset}") for origin in origins.values()):
-            names += [k for k, values in former.items() if now[k] != stored[k] in values]
+            names += [k for k, old in former.items() if now[k] != stored[k] in old and is_ours(k)]
     return {name: stored[name] for name in names if origins.get(name) != FLAG}

@@ -32,3 +32,10 @@ def test_a_flag_and_another_value_are_not_taken_for_a_change_of_ours():
     config = apply(load_python_config(preset)[0], {"rollout.window": 4}, FLAG)
     kept = own_settings(config, stored_by(preset) | {"strata.max_reasoning": 64})
     assert "strata.encoder" in kept and not {"rollout.window", "strata.max_reasoning"} & kept.keys()
+
+
+def test_what_a_program_assigns_is_not_taken_for_a_change_of_ours():
+    config = load_python_config("sokoban")[0]
+    config.train.steps = 1000
+    kept = own_settings(config, stored_by(next(x for x in RELEASED if x.startswith("sokoban"))))
+    assert kept["train.groups"] == 16 and "train.steps" not in kept
