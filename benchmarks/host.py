@@ -4,6 +4,7 @@ step     times SmolLM2-135M on FrozenLake and on its Python copy, in turns, on t
 smoke    has SmolLM2-135M evaluate and update on each bundled host environment
 recall   gives recall@5 of HotpotQA's supporting paragraphs, with the question as the query
 grade    times DeepCoder's grading of one right program with 100 tests
+wait     times a turn of 128 episodes, each of which calls a tool that sleeps for a second
 """
 
 import argparse
@@ -110,11 +111,36 @@ def grade(flags: argparse.Namespace) -> dict:
     return {"seconds": statistics.median(seconds), "rewards": sorted(rewards)}
 
 
+def wait(flags: argparse.Namespace) -> dict:
+    import jax
+
+    import ragen_jax
+    from ragen_jax.build import build_envs
+    from ragen_jax.text.messages import write_call
+
+    def nap() -> str:
+        """Sleeps for a second."""
+        time.sleep(1)
+        return "rested"
+
+    rows = [{"prompt": f"Question {number}", "answer": "1"} for number in range(100)]
+    own = {"envs.Mine.data": rows, "envs.Mine.reward": "exact_match", "envs.Mine.tools": nap}
+    config = ragen_jax.load_config("questions", own | {"train.groups": 16, "train.group_size": 8})
+    envs, call, seconds = build_envs(config, "train"), write_call("nap", {}).encode(), []
+    for _ in range(flags.repeats):
+        with envs.reset(jax.random.key(0))[0] as batch:
+            began = time.perf_counter()
+            batch.each(lambda episode: episode.play_turn(call))
+            seconds.append(time.perf_counter() - began)
+            rested = sum("rested" in message for message in batch.messages)
+    return {"seconds": statistics.median(seconds), "most": max(seconds), "rested": rested}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    cases = {case.__name__: case for case in (step, smoke, recall, grade)}
+    cases = {case.__name__: case for case in (step, smoke, recall, grade, wait)}
     parser.add_argument("case", choices=cases)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(

@@ -88,7 +88,7 @@ def load_policy(source: _Path, settings: _Settings = None, *, step: int | str = 
     validate_each(with_settings(config, settings, "eval").config)
     if is_run:
         return Policy(config, open_checkpoint(folder, str(step)))
-    return Policy(config, open_model(os.fspath(source), config.model.revision))
+    return Policy(config, open_model(os.fspath(source), config.model.revision).under(config))
 
 
 def load_module(workdir: _Path) -> Decoder:

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from ragen_jax.algos.filters import FilterConfig
 from ragen_jax.algos.settings import AlgorithmConfig, Custom
+from ragen_jax.config.formats import format_of
 from ragen_jax.config.validation import require
 from ragen_jax.engine.engine import Engine
 from ragen_jax.engine.network import Network
@@ -51,9 +52,8 @@ def build_envs(config: ConfigDict, section: str) -> VectorEnv:
     specs = tuple(
         EnvSpec(tag, from_settings(split, config.envs[tag].to_dict()), 1) for tag in batch.tags
     )
-    rules = EpisodeConfig(
-        **{field.name: config.rollout[field.name] for field in dataclasses.fields(EpisodeConfig)}
-    )
+    own = {field.name: config.rollout[field.name] for field in dataclasses.fields(EpisodeConfig)}
+    rules = dataclasses.replace(EpisodeConfig(**own), format=format_of(config, section))
     envs: VectorEnv = (HostVectorEnv if specs[0].on_host else DeviceVectorEnv)(
         specs, batch.group_size, rules, "any" if config.rollout.split == "seed" else split
     )
@@ -64,8 +64,6 @@ def build_envs(config: ConfigDict, section: str) -> VectorEnv:
         require(
             config, "warm_start.actions", naive, "auto or naive: a host environment has no solver"
         )
-        if jax.process_count() > 1:
-            raise InputError(f"{specs[0].tag} is a host environment, which needs a single process.")
     if not batch.levels:
         _warn_of_small_budgets(envs)
         return envs
@@ -148,9 +146,10 @@ def build_method(config: ConfigDict, section: str) -> Method:
     )
 
 
-def build_context(config: ConfigDict) -> Context:
+def build_context(config: ConfigDict, is_chat: bool) -> Context:
     """What a turn sees of the earlier ones."""
-    return context_for(config.rollout.context_mode, config.rollout.window, config.rollout.max_turns)
+    rollout = config.rollout
+    return context_for(rollout.context_mode, rollout.window, rollout.max_turns, is_chat)
 
 
 def build_rollout(
@@ -167,7 +166,8 @@ def build_rollout(
     fits = not positions or settings.max_context <= positions
     require(config, "rollout.max_context", fits, f"at most the model's {positions} positions")
     plan = method.plan(tokenizer, checked_codec(tokenizer, envs, found), envs, found)
-    sizes = settings.max_context, settings.max_reply, build_context(config), plan.prefix_tokens
+    context = build_context(config, envs.config.is_chat)
+    sizes = settings.max_context, settings.max_reply, context, plan.prefix_tokens
     budget = plan_budget(tokenizer, plan.codec, envs, found, *sizes)
     epilogue, held = plan.epilogue_tokens, budget.prefix + budget.suffix
     if epilogue and budget.context.windowed:  # the whole episode is read again before it

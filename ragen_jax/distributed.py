@@ -1,5 +1,8 @@
 """Several processes that run one program. With a single process all of this does nothing."""
 
+import pickle
+from typing import Any
+
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
@@ -53,6 +56,24 @@ def on_any(flag: bool) -> bool:
 def least(number: int) -> int:
     """The smallest `number` of any process. All must call it."""
     return int(np.min(multihost_utils.process_allgather(number))) if _several() else number
+
+
+def own_share(count: int) -> range:
+    """This process's part of so many things. The parts are in the order of the processes."""
+    index, processes = jax.process_index(), jax.process_count()
+    return range(count * index // processes, count * (index + 1) // processes)
+
+
+def joined(own: list[Any]) -> list[Any]:
+    """Every process's list, one after the other. All must call it."""
+    if not _several():
+        return own
+    data = pickle.dumps(own)
+    with jax.set_mesh(None):
+        longest = int(np.max(multihost_utils.process_allgather(len(data))))
+        padded = data.ljust(1 << longest.bit_length(), b"\0")  # each size is compiled
+        parts = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    return [x for part in parts for x in pickle.loads(part.tobytes())]
 
 
 def wait_for_all(place: str) -> None:

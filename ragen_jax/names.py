@@ -26,9 +26,11 @@ LORA_MODULES = {
 }
 LORA_TARGETS = tuple(LORA_MODULES)
 
+THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
 # What a method's own replies are read by. A tokenizer must spell these, and not hide them.
 METHOD_TAGS = ("<strategy>", "</strategy>", "<judgment>", "</judgment>")
 
+FORMATS = ("ragen", "chat")
 CONTEXT_MODES = ("full", "limited_multi_turn", "single_turn")
 
 

@@ -126,6 +126,17 @@ def init_sharded(mesh: Mesh, create: Callable[..., PyTree], *arguments: PyTree) 
     return jax.jit(create, out_shardings=shardings)(*arguments)
 
 
+def fetched(tree: PyTree) -> PyTree:
+    """As NumPy arrays, whole on every process. All must call it."""
+    return jax.device_get(
+        jax.tree.map(lambda x: x if getattr(x, "is_fully_addressable", True) else _whole(x), tree)
+    )
+
+
+def _whole(x: Array) -> Array:
+    return jax.device_put(x, replicated(x.sharding.mesh))  # type: ignore[attr-defined]
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     """A whole copy on every device."""
     return NamedSharding(mesh, PartitionSpec())

@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,6 +12,42 @@ from typing import Any
 from ragen_jax.errors import InputError, raised_in, unknown
 
 FILES: dict[str, Path] = {}  # of the modules that were run here
+GIVEN: dict[str, Any] = {}  # what a program passed in place of a name, by the name that it got
+
+
+class FromFile(str):
+    """Unpickles as what it names, by running that file."""
+
+    def __reduce__(self) -> tuple:
+        return load, (str(self), "object", callable)
+
+
+def sendable(thing: Any) -> object:
+    """What unpickles as this class or function in another process."""
+    module = getattr(thing, "__module__", "")
+    name = getattr(thing, "__name__", "")
+    is_named = module in FILES and getattr(sys.modules[module], name, None) is thing
+    return FromFile(f"{FILES[module]}:{name}") if is_named else thing
+
+
+def reference_to(thing: Any) -> str:
+    """A name that `load` takes in this process, and in others if they can import it."""
+    named = getattr(thing, "func", thing)  # a partial
+    module, name = (
+        getattr(named, "__module__", ""),
+        getattr(named, "__name__", type(named).__name__),
+    )
+    plain = reference = f"{FILES.get(module, module)}:{name}"
+    count = 1
+    while GIVEN.setdefault(reference, thing) is not thing:
+        reference = f"{plain}#{(count := count + 1)}"
+    return reference
+
+
+def given_among(settings: Iterable[Any]) -> dict[str, object]:
+    """The part of `GIVEN` that these settings name, to be sent to another process."""
+    names = (name for x in settings if isinstance(x, str) for name in x.split(","))
+    return {name: sendable(GIVEN[name]) for name in names if name in GIVEN}
 
 
 def anchored(reference: str) -> str:
@@ -24,7 +60,11 @@ def anchored(reference: str) -> str:
 
 def load(reference: str, kind: str, fits: Callable[[Any], bool]) -> Any:
     """Runs the file or imports the module, and gives what it defines under that name."""
+    if reference in GIVEN:
+        return GIVEN[reference]
     source, _, name = anchored(reference).rpartition(":")
+    if not source:
+        raise InputError(f"The {kind} {reference!r} must be named as in mine.py:{name or 'name'}.")
     path, is_file = Path(source), source.endswith(".py")
     if is_file and not path.is_file():
         raise InputError(f"The {kind} {reference} needs the file {path}, which is missing.")

@@ -30,6 +30,7 @@ ONE_TURN = {"rollout.max_turns": 1, "diagnostics.collapse_every": 1}
 CHANGES = {
     "2_pretrained_lora": f"CONFIG = 'sokoban'; SETTINGS = {SMALL | {'lora.rank': 2}}",
     "3_collapse": f"SETTINGS = {SMALL | ONE_TURN}",
+    "6_tools": f"CONFIG = 'questions'; SETTINGS = {SMALL}",
 }
 
 

@@ -27,13 +27,16 @@ def run(flags: argparse.Namespace) -> int:
         validate_each(chosen.config)
         envs = build_envs(chosen.config, "eval")
     spec = envs.specs[0]
-    print("Type your actions, or a whole reply with its tags. `quit` or Ctrl-D leaves.")
-    print("For several lines, start with a line of <answer> and end with </answer>.\n")
+    if envs.config.is_chat:
+        print("Type each reply on one line. `quit` or Ctrl-D leaves.\n")
+    else:
+        print("Type your actions, or a whole reply with its tags. `quit` or Ctrl-D leaves.")
+        print("For several lines, start with a line of <answer> and end with </answer>.\n")
     print(speech("system", envs.instructions[0]))
     for number in range(len(spec.levels)) if spec.levels else itertools.count():
         seed = (chosen.config.seed.val + number) % 2**32
         print(f"\n{spec.tag}, {f'level {number + 1}' if spec.levels else f'seed {seed}'}")
-        answer = functools.partial(_ask, envs.config.enable_think)
+        answer = functools.partial(_ask, envs.config.enable_think, envs.config.is_chat)
         try:
             (episode,) = replay(envs, spec, [seed], [None if spec.on_host else number], answer)
         except EOFError:
@@ -55,7 +58,7 @@ def _read_reply() -> str:
     return reply
 
 
-def _ask(enable_think: bool, _: int, messages: list[str]) -> list[str | None]:
+def _ask(enable_think: bool, is_chat: bool, _: int, messages: list[str]) -> list[str | None]:
     """The person's reply, with the tags that they left out. Leaving raises `EOFError`."""
     from ragen_jax.evaluation.transcript import speech
     from ragen_jax.text.parse import ANSWER, END_THINK, STOP
@@ -63,6 +66,8 @@ def _ask(enable_think: bool, _: int, messages: list[str]) -> list[str | None]:
     print(speech("env", messages[0]))
     if (reply := _read_reply()).strip().lower() in ("quit", "exit"):
         raise EOFError
+    if is_chat:
+        return [reply]
     if ANSWER not in reply and STOP not in reply:
         reply = f"{ANSWER}{reply}{STOP}"
     return [END_THINK * (enable_think and reply.startswith(ANSWER)) + reply]

@@ -59,6 +59,9 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
 
     "model.path": ("Qwen/Qwen2.5-3B-Instruct", _MODEL, "RL starts from this model."),
     "model.revision": ("", ANY, "Chooses a branch, tag or commit of a Hugging Face model id."),
+    "model.chat_template": ("", ANY,
+        "This Jinja file replaces the model's chat template. `tools` names one of ours, for a base "
+        "model or one whose template shows no tools."),
     "model.dtype": ("auto", one_of("auto", "float32", "bfloat16"),
         "The model computes in this type, and `auto` is bfloat16 where the hardware has it. "
         "Trained weights stay float32."),
@@ -96,13 +99,17 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
     "warm_start.learning_rate": (1e-5, above_zero(10),
         "Adam's learning rate peaks here, and falls to 0 along a cosine."),
 
+    "rollout.format": ("auto", one_of("auto", *names.FORMATS),
+        "`ragen` frames each turn as a game with tagged replies, and `chat` uses plain messages. "
+        "`auto` is `chat` for the type `questions`, and otherwise `ragen`."),
     "rollout.max_turns": (5, between(1, 256), "An episode ends after this many replies."),
     "rollout.max_actions_per_turn": (2, between(1, 128), "Further actions of a reply are dropped."),
     "rollout.action_separator": ("||", _SEPARATOR, "This stands between the actions of a reply."),
     "rollout.actions_left": ("playable", one_of("playable", "budget"),
         "A message shows the actions that the remaining turns allow, or, as upstream does, the "
         "whole remaining `budget`."),
-    "rollout.enable_think": (True, ANY, "A reply starts with reasoning."),
+    "rollout.enable_think": (True, ANY,
+        "A reply starts with reasoning. In the chat format, the template's thinking is on."),
     "rollout.format_penalty": (-0.1, between(-1000, 0), "An invalid reply gets this reward."),
     "rollout.max_reply": (400, TOKENS, "A reply is cut at this many tokens."),
     "rollout.max_context": (3600, between(1, 2**20),

@@ -15,6 +15,7 @@ from ragen_jax.config.custom import set_custom
 from ragen_jax.config.defaults import REMOVED, SETTINGS, default_config
 from ragen_jax.config.dotted import dotted
 from ragen_jax.config.origins import FLAG, PRESET, note_origin, origins_of
+from ragen_jax.config.questions import as_setting, code_in, is_of_questions
 from ragen_jax.envs.host.data_files import DATA_SETTINGS, split_sources
 from ragen_jax.envs.registry import all_settings
 from ragen_jax.errors import InputError, raised_in, unknown
@@ -109,6 +110,8 @@ def apply(config: ConfigDict, changes: Mapping[str, Any], origin: str = "") -> C
             if section == "envs" and rest.partition(".")[0] not in config.envs:
                 raise unknown("environment tag", rest.partition(".")[0], config.envs)
             raise unknown("setting", name, current)
+        if is_of_questions(name, current):
+            value = as_setting(name, value)
         convert = _convert_functions if name in REGISTRIES else _convert
         converted = {name: convert(name, value, type(current[name]))}
         config.update_from_flattened_dict(converted)
@@ -118,9 +121,14 @@ def apply(config: ConfigDict, changes: Mapping[str, Any], origin: str = "") -> C
 
 def named_files(config: ConfigDict) -> list[Path]:
     """The files and folders that a config reads: levels, data sets, and a user's code."""
-    values = [config.train.levels, config.eval.levels]
-    for name, value in flatten(config).items():
-        if name.startswith("envs.") and isinstance(value, str):
+    values, settings = (
+        [config.train.levels, config.eval.levels, config.model.chat_template],
+        flatten(config),
+    )
+    for name, value in settings.items():
+        if code := code_in(name, settings):
+            values += [x.rpartition(":")[0] for x in code]
+        elif name.startswith("envs.") and isinstance(value, str):
             values += split_sources(value.rpartition(":")[0] if name.endswith(".type") else value)
         elif name in REGISTRIES:
             values += [x.rpartition(":")[0] for x in names_in(value)]

@@ -13,6 +13,7 @@ from ragen_jax.config.defaults import REMOVED, default_config
 from ragen_jax.config.dotted import nested
 from ragen_jax.config.loading import apply, flatten, set_tag
 from ragen_jax.config.origins import note_origin, origins_of
+from ragen_jax.config.questions import code_in
 from ragen_jax.envs.host.secrets import HIDDEN, in_variables, is_hidden
 from ragen_jax.envs.registry import TYPES, all_settings
 from ragen_jax.errors import InputError
@@ -61,13 +62,15 @@ def make_playable(config: ConfigDict, folder: Path, given: Collection[str]) -> N
 
     A folder may come from anyone, so only the user can let code run unconfined.
     """
-    for name, value in flatten(config).items():
+    for name, value in (settings := flatten(config)).items():
         tag = name.split(".")[1] if name.startswith("envs.") else None
         if name in given or tag not in config.eval.tags:
             continue
         if name.endswith(UNSANDBOXED):
             apply(config, {name: False})
-        elif name.endswith(_RUN_AS_CODE) and _is_within(name, str(value), folder):
+        elif (name.endswith(_RUN_AS_CODE) and _is_within(name, str(value), folder)) or any(
+            _is_within(".type", x, folder) for x in code_in(name, settings)
+        ):
             raise InputError(
                 f"{name} is {value!r}, which is code that came with the run's folder. If you "
                 f"trust it, name it yourself: --config.{name}=..."

@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 
 from ragen_jax.config.combinations import CONFLICTS_IN_PLAY, check_combinations
 from ragen_jax.config.defaults import MOST_EPISODES, MOST_EVALUATED, SETTINGS
+from ragen_jax.config.formats import check_format
 from ragen_jax.config.loading import flatten
 from ragen_jax.envs.registry import TYPES, all_settings
 from ragen_jax.errors import InputError, unknown
@@ -44,6 +45,7 @@ def validate_each(config: ConfigDict) -> None:
         for tag in tags:
             if tag not in config.envs:
                 raise unknown(f"tag in {section}.tags:", tag, config.envs)
+        check_format(config, section)
         one_each = len(config[section].shares) in (0, len(tags))
         require(config, f"{section}.shares", one_each, f"empty, or one for each of {section}.tags")
         enough = config[section].groups >= len(tags)

@@ -1,5 +1,6 @@
 """Tests that an environment keeps the promises which training relies on."""
 
+import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,12 +11,12 @@ import numpy as np
 
 from ragen_jax.envs.base import Environment, Outcome
 from ragen_jax.envs.config import EpisodeConfig
+from ragen_jax.envs.host.batch import HostBatch
 from ragen_jax.envs.host.environment import HostEnvironment
-from ragen_jax.envs.host.episodes import CUT_MARK, HostBatch, HostEpisode, Start
+from ragen_jax.envs.host.episodes import CUT_MARK, HostEpisode, Start
 from ragen_jax.envs.spec import EnvSpec
 from ragen_jax.errors import InputError
 from ragen_jax.text.format import literal
-from ragen_jax.text.parse import STOP
 from ragen_jax.text.span import Span, Text, resize
 
 EPISODES, STEPS = 8, 8
@@ -150,13 +151,13 @@ def _check_outcomes(outcome: Outcome) -> None:
 
 
 def _host_checks(env: HostEnvironment, config: EpisodeConfig) -> dict[str, Callable[[], object]]:
-    plain = EpisodeConfig(enable_think=False, action_separator=config.action_separator)
+    plain = dataclasses.replace(config, enable_think=False, max_turns=_HOST_STEPS)
 
     def play(episode: HostEpisode) -> list[Any]:
         seen: list[Any] = [episode.observation]
         for turn in range(_HOST_STEPS):
             actions = episode.demonstrate(1, at_random=True)[1]
-            reply = "".join(actions if turn < _HOST_STEPS - 1 else _NONSENSE) + STOP
+            reply = episode.as_reply("", actions if turn < _HOST_STEPS - 1 else [_NONSENSE])
             seen += [episode.play_turn(reply.encode()), episode.observation]
         return seen
 
@@ -178,7 +179,7 @@ def _host_checks(env: HostEnvironment, config: EpisodeConfig) -> dict[str, Calla
             "from `random`, `numpy.random` or `self.np_random`, which are seeded for you.",
         ),
         "text capacity": lambda: _expect(
-            not any(text.endswith(CUT_MARK) for episode in seen() for text in episode[::2]),
+            not any(CUT_MARK.strip() in text for episode in seen() for text in episode[::2]),
             f"An observation is cut at {env.max_observation} bytes. Raise max_observation.",
         ),
     }

@@ -28,6 +28,7 @@ class EpisodeConfig:
     action_separator: str = "||"
     actions_left: str = "playable"
     max_context: int = 3600
+    format: str = "ragen"
 
     def __post_init__(self) -> None:
         separator = self.action_separator
@@ -41,9 +42,23 @@ class EpisodeConfig:
                 value = getattr(self, setting)
                 raise InputError(f"Setting {setting} is {value!r}, but must be {expected}.")
 
+    @property
+    def is_chat(self) -> bool:
+        """Whether messages are plain, and a whole reply is one action."""
+        return self.format == "chat"
+
+    @property
+    def opening_tag(self) -> str:
+        """What every reply is forced to start with."""
+        return opening_tag(self.enable_think, self.is_chat)
+
+    def splits_answer(self, env: AnyEnvironment) -> bool:
+        """Whether a reply can hold several actions."""
+        return env.splits_answer and not self.is_chat
+
     def actions_per_turn(self, env: AnyEnvironment) -> int:
         """The most actions of one reply that are run."""
-        return min(self.max_actions_per_turn, env.max_actions) if env.splits_answer else 1
+        return min(self.max_actions_per_turn, env.max_actions) if self.splits_answer(env) else 1
 
     def most_left(self, env: AnyEnvironment, turns: Any) -> Any:
         """The most actions that the agent is told it has, after so many `turns`."""
@@ -52,7 +67,9 @@ class EpisodeConfig:
 
 
 def system_prompt(env: AnyEnvironment, config: EpisodeConfig) -> str:
-    """The game's rules and notation, and then the format of a reply."""
+    """The game's rules and notation and, unless it is a plain chat, the format of a reply."""
+    if config.is_chat:
+        return env.custom_instruction or "\n".join(filter(None, [env.instruction, env.notation]))
     limit = config.actions_per_turn(env)
     amount = f"up to {limit} actions split by {config.action_separator}"
     thinking = "your reasoning</think><answer>" if config.enable_think else ""
@@ -62,6 +79,6 @@ def system_prompt(env: AnyEnvironment, config: EpisodeConfig) -> str:
         env.notation,
         f"Keep a reply within {env.token_hint} tokens." if env.token_hint else "",
         f"Reply with {amount if limit > 1 else 'one answer'}, in this form:",
-        f"{opening_tag(config.enable_think)}{thinking}{answer}</answer>",
+        f"{config.opening_tag}{thinking}{answer}</answer>",
     )
     return "\n".join(filter(None, lines))

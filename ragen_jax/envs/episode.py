@@ -12,7 +12,7 @@ from ragen_jax.envs.host.protocol import SPLIT_TRIES, VALIDATION_ONE_IN
 from ragen_jax.envs.sampling import draw_until_accepted
 from ragen_jax.errors import InputError
 from ragen_jax.text.format import decimal, integer, join, literal
-from ragen_jax.text.parse import parse_reply, split_actions
+from ragen_jax.text.parse import parse_chat_reply, parse_reply, split_actions
 from ragen_jax.text.span import Text, cut, flatten, when
 
 Tree = TypeVar("Tree")
@@ -82,6 +82,8 @@ def start_from(env: Environment, state: Any) -> EpisodeState:
 
 def message(env: Environment, config: EpisodeConfig, episode: EpisodeState) -> Text:
     """What the agent reads before its next reply."""
+    if config.is_chat:
+        return env.render(episode.state)
     left = env.max_actions - episode.num_actions
     left = jnp.clip(config.most_left(env, episode.num_turns), 0, left)
     reward = join(REWARD, decimal(episode.last_reward, env.reward_places), "\n")
@@ -98,8 +100,8 @@ def play_turn(
     env: Environment, config: EpisodeConfig, episode: EpisodeState, reply: Text, key: PRNGKeyArray
 ) -> tuple[EpisodeState, TurnResult]:
     """Runs the actions of a reply. A finished episode stays as it is and gives zeros."""
-    parsed = parse_reply(reply, config.enable_think)
-    separator = config.action_separator if env.splits_answer else None
+    parsed = (parse_chat_reply if config.is_chat else parse_reply)(reply, config.enable_think)
+    separator = config.action_separator if config.splits_answer(env) else None
     limit = config.actions_per_turn(env)
     actions = split_actions(parsed.answer, separator, limit, env.action_capacity)
     given = parsed.well_formed & (actions.length > 0)
@@ -190,6 +192,9 @@ def _random_play(
 def as_reply(config: EpisodeConfig, shown: Demonstration) -> Text:
     """The reply as it follows the forced opening tag."""
     answer = as_answer(config, shown.actions)
+    if config.is_chat:
+        thought = join("<think>", shown.reasoning, "</think>")
+        return join(when(config.enable_think & (shown.reasoning.length > 0), thought), answer)
     if config.enable_think:
         return join(shown.reasoning, "</think><answer>", answer, "</answer>")
     return join(answer, "</answer>")

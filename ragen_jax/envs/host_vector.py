@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import zlib
 from collections.abc import Sequence
 from typing import Any, Self
@@ -13,12 +14,15 @@ from jaxtyping import Array, Key
 
 from ragen_jax.envs.base import Grounding
 from ragen_jax.envs.episode import TurnResult
-from ragen_jax.envs.host.episodes import FRAME_BYTES, HostBatch, HostEpisode, HostTurn, Start
+from ragen_jax.envs.host.batch import HostBatch
+from ragen_jax.envs.host.chat import preamble_of
+from ragen_jax.envs.host.episodes import FRAME_BYTES, HostEpisode, HostTurn, Start
 from ragen_jax.envs.keys import batch_keys
 from ragen_jax.envs.levels import Drawing
 from ragen_jax.envs.order import Place, task_numbers
 from ragen_jax.envs.vector import Outcomes, Reply, Script, VectorEnv
 from ragen_jax.text.format import as_bytes, as_text
+from ragen_jax.text.messages import Preamble
 from ragen_jax.text.span import Text
 
 SCRIPTED_BYTES = 4096  # of a reply
@@ -38,6 +42,15 @@ class HostVectorEnv(VectorEnv[HostBatch]):
         later = max(spec.host_env.max_observation for spec in self.specs)
         return max(later, _BYTES_A_TOKEN * self.config.max_context) + FRAME_BYTES
 
+    @property
+    def preambles(self) -> tuple[Preamble, ...]:
+        specs = self.specs if self.config.is_chat else ()
+        return tuple(preamble_of(spec.host_env, self.config) for spec in specs)
+
+    @property
+    def waited(self) -> float:
+        return max(spec.host_env.waited for spec in self.specs)
+
     def reset(
         self, key: Key[Array, ""], first_group: int = 0, place: Place | None = None
     ) -> tuple[HostBatch, Array]:
@@ -53,7 +66,8 @@ class HostVectorEnv(VectorEnv[HostBatch]):
             for row in range(self.group_size)
         ]
         keys = batch_keys(key, first_group, self.groups, self.group_size)[1]
-        return HostBatch(starts, self.config, self.split, self.group_size), keys
+        step = int(place.step) if place else 0  # type: ignore[arg-type]
+        return HostBatch(starts, self.config, self.split, self.group_size, step), keys
 
     def reset_each(
         self, seeds: Sequence[int], levels: Sequence[Drawing | None]
@@ -74,15 +88,16 @@ class HostVectorEnv(VectorEnv[HostBatch]):
         return self._text(episodes.messages, self.message_capacity)
 
     def step(self, episodes: HostBatch, reply: Reply, keys: Array) -> tuple[HostBatch, TurnResult]:
-        def play(episode: HostEpisode, text: bytes, given: bool, last: bool) -> tuple:
+        def play(episode: HostEpisode, text: bytes, given: bool, last: bool, ids: list) -> tuple:
             state = zlib.crc32(episode.observation.encode()) * bool(given)
-            result = episode.play_turn(text) if given else HostTurn()
-            if last or not given:
-                episode.end()
-            return state, *result
+            if given:
+                return state, *episode.play_turn(text, last, ids)
+            episode.finish()
+            return state, *HostTurn()
 
         flags = np.broadcast_arrays(*jax.device_get((reply.given, reply.last)))
-        *numbers, actions = zip(*episodes.each(play, as_bytes(reply.text), *flags), strict=True)
+        played = episodes.each(play, as_bytes(reply.text), *flags, reply.ids or [()] * self.rows)
+        *numbers, actions = zip(*played, strict=True)
         kinds, none = (np.uint32, float, float, bool, bool, np.int32), np.zeros(self.rows, np.int32)
         fields: list[Any] = [np.array(*pair) for pair in zip(numbers, kinds, strict=True)]
         fields += [self._text(actions, self.actions_capacity), Grounding._make([none] * 3)]
@@ -90,14 +105,16 @@ class HostVectorEnv(VectorEnv[HostBatch]):
 
     def outcomes(self, episodes: HostBatch) -> Outcomes:
         def each(name: str) -> Any:
-            return np.array([getattr(episode, name) for episode in episodes.episodes])
+            return np.array(episodes.read(operator.attrgetter(name)))
 
         found = each("measures")
         measures: dict[str, Any] = {
             name: np.array([own.get(name, np.nan) for own in found], np.float32)
-            for name in {name for own in found for name in own}
+            for name in sorted({name for own in found for name in own})
         }
-        return Outcomes._make([*map(each, Outcomes._fields[:-1]), measures])
+        plain = map(each, ("success", "num_actions", "split_fallback", "failed"))
+        final: Any = np.array(episodes.read(lambda x: x.ending.reward or 0.0), np.float32)
+        return Outcomes._make([*plain, measures, each("info"), final])
 
     def scripted(self, script: ArrayLike, episodes: HostBatch, keys: Array) -> Text:
         def write(episode: HostEpisode) -> str:
@@ -120,6 +137,7 @@ class HostVectorEnv(VectorEnv[HostBatch]):
     def endings(self, episodes: HostBatch) -> list[dict[str, Any]]:
         return [
             {name: x.measures[name] for name in x.env.traits.logged_info}
+            | x.info
             | {"success": x.success if x.env.gives_verdict else None, "num_actions": x.num_actions}
             | ({"error": x.failure.cause} if x.failure else {})
             for x in episodes.episodes

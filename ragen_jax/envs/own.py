@@ -6,17 +6,6 @@ from ragen_jax import user_code
 from ragen_jax.errors import InputError
 
 
-class _FromFile(str):
-    def __reduce__(self) -> tuple:
-        return load_class, (str(self),)
-
-
-def sendable(kind: type) -> object:
-    """What unpickles as the class in another process, which runs its file if it has one."""
-    file = user_code.FILES.get(kind.__module__)
-    return _FromFile(f"{file}:{kind.__name__}") if file else kind
-
-
 def load_class(name: str) -> type:
     """The environment that FILE.py:CLASS or MODULE:CLASS names."""
     check_class(kind := user_code.load(name, "class", inspect.isclass))

@@ -12,6 +12,7 @@ from ragen_jax.envs.host.environment import HostEnvironment
 from ragen_jax.envs.host.gym import Gymnasium
 from ragen_jax.envs.host.lean.env import Lean
 from ragen_jax.envs.host.metamathqa import MetamathQA
+from ragen_jax.envs.host.questions.env import Questions
 from ragen_jax.envs.host.search.env import SearchQA
 from ragen_jax.envs.host.settings import full_settings
 from ragen_jax.envs.host.webshop.env import WebShop
@@ -35,6 +36,7 @@ TYPES: dict[str, type] = {
     "deepcoder": DeepCoder,
     "lean": Lean,
     "gymnasium": Gymnasium,
+    "questions": Questions,
 }
 
 # Each tag's type, and what differs from that type's defaults.

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, get_args
 
 import numpy as np
@@ -15,6 +16,7 @@ from ragen_jax.envs.episode import TurnResult
 from ragen_jax.envs.order import Place
 from ragen_jax.envs.spec import EnvSpec
 from ragen_jax.errors import InputError, unknown
+from ragen_jax.text.messages import Preamble
 from ragen_jax.text.span import Text
 
 Episodes = TypeVar("Episodes")  # all rows' states. They have `done`, a boolean a row
@@ -26,6 +28,7 @@ class Reply(NamedTuple):
     text: Text  # what follows the forced opening tag
     given: Bool[Array, " rows"]  # a row without a reply is over
     last: Bool[Array, " rows"] | bool = False  # the episode ends with this turn
+    ids: Sequence[Sequence[int]] | None = None  # on the host: what each row's chat has gained
 
 
 class Outcomes(NamedTuple):
@@ -36,6 +39,8 @@ class Outcomes(NamedTuple):
     split_fallback: Bool[Array, " rows"]
     failed: Bool[Array, " rows"] | None = None
     measures: dict[str, Float[Array, " rows"]] | None = None
+    info: np.ndarray | None = None
+    final_rewards: Float[Array, " rows"] | None = None  # to be added to the last turn's
 
 
 class Script(enum.IntEnum):
@@ -148,6 +153,16 @@ class VectorEnv(ABC, Generic[Episodes]):
     def instructions(self) -> tuple[str, ...]:
         """Each tag's complete system prompt."""
         return tuple(system_prompt(spec.env, self.config) for spec in self.specs)
+
+    @property
+    def preambles(self) -> tuple[Preamble, ...]:
+        """Each tag's, if its messages are packed; otherwise none."""
+        return ()
+
+    @property
+    def waited(self) -> float:
+        """The seconds that the host has waited for these environments so far."""
+        return 0.0
 
     @property
     def actions_capacity(self) -> int:

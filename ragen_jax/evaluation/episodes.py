@@ -7,12 +7,13 @@ import jax
 
 from ragen_jax.envs.config import AnyEnvironment, EpisodeConfig
 from ragen_jax.envs.grid import GridEnvironment
+from ragen_jax.envs.host.environment import HostEnvironment
 from ragen_jax.envs.vector import VectorEnv
 from ragen_jax.methods.base import Method
 from ragen_jax.rollout.trajectories import Trajectories
 from ragen_jax.sharding import PyTree
 from ragen_jax.text.format import as_strings
-from ragen_jax.text.parse import opening_tag
+from ragen_jax.text.messages import read_calls, shown, unpack
 from ragen_jax.text.span import Tokens, to_list
 from ragen_jax.text.tokenizer import Tokenizer
 
@@ -23,7 +24,8 @@ class Episode(NamedTuple):
     """`history` has an entry a turn, and a last one with only the `state` that was left.
 
     A turn has its message as `state`, `llm_raw_response` and `TURN_RESULTS`. The first entry also
-    has the `system` prompt.
+    has the `system` prompt. A host environment's chat has the `messages` that a `state` shows too,
+    and at first any `tools`.
     """
 
     history: list[dict[str, Any]]
@@ -55,11 +57,12 @@ def read_episodes(
     for index in range(len(trajectories.success)):
         one = row_of(trajectories, index)
         last_message = bytes(to_list(one.last_messages)).decode(errors="replace")
-        history = [*_turns(one, envs, tokenizer), {"state": last_message}]
+        history = [*_turns(one, envs, tokenizer), as_state(last_message, envs)]
         history[0] = {"system": system, **history[0]}
         planned = method.annotate(one, history, lambda tokens: spelt(tokens, tokenizer))
         tokens = int(one.dialogue.replies.length.sum())
         metrics: dict[str, Any] = {name: rounded(x) for name, x in (one.measures or {}).items()}
+        metrics |= one.info or {}
         metrics |= {
             "tag": spec.tag,
             "start": f"{one.turns.state_hashes[0]:08x}",
@@ -85,10 +88,19 @@ def _turns(one: Trajectories, envs: VectorEnv, tokenizer: Tokenizer) -> Iterator
     for turn in range(one.played.sum()):
         reply = spelt(row_of(one.dialogue.replies, turn), tokenizer)
         yield {
-            "state": messages[turn],
-            "llm_raw_response": opening_tag(config.enable_think) + reply,
+            **as_state(messages[turn], envs),
+            "llm_raw_response": config.opening_tag + reply,
             **turn_results(actions[turn], envs.specs[0].env, config, *row_of(results, turn)),
         }
+
+
+def as_state(message: str, envs: VectorEnv) -> dict[str, Any]:
+    """What a history keeps of a message."""
+    if not envs.preambles:
+        return {"state": message}
+    messages, preamble = unpack(message)
+    tools = {"tools": list(preamble.tools)} if preamble and preamble.tools else {}
+    return {"state": shown(messages), "messages": messages, **tools}
 
 
 def row_of(tree: PyTree, index: int) -> PyTree:
@@ -121,7 +133,11 @@ def turn_results(
     effective: Any,
 ) -> dict[str, Any]:
     """One turn's entry in an episode's history."""
-    pieces = actions.split(f" {config.action_separator} ") if env.splits_answer else [actions]
+    pieces = (
+        actions.split(f" {config.action_separator} ") if config.splits_answer(env) else [actions]
+    )
+    if isinstance(env, HostEnvironment) and env.traits.tool_schemas:
+        pieces = [call.text for call in read_calls(actions)[1]]
     return {
         "actions": pieces if actions else [],
         "reward": rounded(reward),
@@ -139,9 +155,11 @@ def rounded(value: Any) -> float:
 def as_json_lines(episodes: Sequence[Episode], env_ids: Sequence[int]) -> Iterator[dict[str, Any]]:
     """Each episode as chat messages and metadata, as docs/evaluation.md describes."""
     for env_id, (history, metrics, group_id) in zip(env_ids, episodes, strict=True):
-        messages = [{"role": "system", "content": first["system"]} for first in history[:1]]
+        first = history[0] if history else {}
+        has_system = first.get("system") and "messages" not in first
+        messages = [{"role": "system", "content": first["system"]}] if has_system else []
         for turn in history[:-1]:
-            messages.append({"role": "user", "content": turn["state"]})
+            messages += turn.get("messages", [{"role": "user", "content": turn["state"]}])
             messages.append({"role": "assistant", "content": turn["llm_raw_response"]})
         details = {
             "turns": [
@@ -150,4 +168,5 @@ def as_json_lines(episodes: Sequence[Episode], env_ids: Sequence[int]) -> Iterat
             "last_message": history[-1]["state"] if history else "",
         }
         metadata = {"env_id": env_id, "group_id": group_id, **metrics, **details}
-        yield {"custom_id": f"traj_{env_id}", "messages": messages, "metadata": metadata}
+        tools = {"tools": first["tools"]} if "tools" in first else {}
+        yield {"custom_id": f"traj_{env_id}", "messages": messages, **tools, "metadata": metadata}

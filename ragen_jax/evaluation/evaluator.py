@@ -29,7 +29,7 @@ from ragen_jax.rollout.policy import roll_out
 from ragen_jax.rollout.scripted import play_script
 from ragen_jax.rollout.sequences import Scorer
 from ragen_jax.rollout.trajectories import Trajectories
-from ragen_jax.sharding import PyTree, constrain, shard_count
+from ragen_jax.sharding import PyTree, constrain, fetched, shard_count
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.tokenizer import Tokenizer
 
@@ -94,7 +94,9 @@ class Evaluator:
     def collapse(self, params: Params, trajectories: Trajectories, samples: int) -> PyTree:
         """The collapse measures, on samples from all over `trajectories`."""
         spread = np.linspace(0, self.episodes - 1, min(self.episodes, _DIAGNOSED_EPISODES))
-        trajectories = jax.tree.map(lambda x: x[spread.astype(int)], trajectories)
+        trajectories = jax.tree.map(
+            lambda x: x[spread.astype(int)], trajectories._replace(info=None)
+        )
         inputs = params, trajectories, jax.random.key(self.seed)
         sizes = self.codec.vocab_size, samples
         return jax.device_get(_collapse(self.rollout, self.mesh, *sizes, *inputs))
@@ -105,7 +107,7 @@ class Evaluator:
     def _in_chunks(self, run: Callable[[Array, int], PyTree], tick: Tick = int) -> PyTree:
         envs, key, chunks = self.rollout.envs, jax.random.key(self.seed), []
         for first in range(0, self.groups, envs.groups):
-            chunks.append(jax.tree.map(np.array, jax.device_get(run(key, first))))
+            chunks.append(jax.tree.map(np.array, fetched(run(key, first))))
             tick(min(envs.groups, self.groups - first) * envs.group_size)
         return jax.tree.map(lambda *x: np.concatenate(x)[: self.episodes], *chunks)
 

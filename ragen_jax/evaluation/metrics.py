@@ -1,7 +1,8 @@
 """Numbers that describe evaluated episodes."""
 
+import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ def summarize(episodes: Sequence[Episode], measures: Sequence[str] = ()) -> dict
     if not counted:
         return counts
     turns = [turn for episode in counted for turn in episode.turns]
-    optional = sorted(x for x in counted[0].metrics if x.endswith("_is_valid"))  # a method's own
+    # A method's own.
+    optional = sorted(x for x in counted[0].metrics if x.endswith("_is_valid") and "/" not in x)
 
     def share(result: str) -> float:
         return sum(turn[result] for turn in turns) / max(len(turns), 1)
@@ -42,8 +44,19 @@ def summarize(episodes: Sequence[Episode], measures: Sequence[str] = ()) -> dict
         "cut_replies": mean_of(counted, "cut_replies") * len(counted) / max(len(turns), 1),
         **{name: mean_of(counted, name) for name in ("truncated", "split_fallback")},
         **{name: mean_of(counted, name) for name in (*optional, *measures)},
+        **means_of(episode.metrics for episode in counted),
         **counts,
     }
+
+
+def means_of(episodes: Iterable[Mapping[str, Any]] | None) -> dict[str, Any]:
+    """Of each number with a name like `info/x`, over the episodes that have it."""
+    found = collections.defaultdict(list)
+    for figures in () if episodes is None else episodes:
+        for name, value in figures.items():
+            if "/" in name and isinstance(value, int | float):
+                found[name].append(value)
+    return {name: float(np.mean(found[name])) for name in sorted(found)}
 
 
 def mean_of(episodes: Sequence[Episode], metric: str) -> float:

@@ -42,6 +42,10 @@ class Model:
     lora_scale: float | None = None
     commit: str = ""  # on the hub, of all its files
 
+    def under(self, config: ConfigDict) -> "Model":
+        """With `model.chat_template`, if that is set."""
+        return replace(self, tokenizer=self.tokenizer.with_template(config.model.chat_template))
+
     def engine(self, config: ConfigDict, mesh: Mesh) -> Engine:
         return build_engine(config, self.architecture, mesh, lora_scale=self.lora_scale or 1.0)
 

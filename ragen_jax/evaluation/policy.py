@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +11,28 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
+from ragen_jax.config.formats import format_of
 from ragen_jax.engine.context import ContextSize
 from ragen_jax.engine.engine import Engine
 from ragen_jax.engine.sampler import Sampling
+from ragen_jax.envs.host.questions.tools import schema_of
 from ragen_jax.errors import InputError
 from ragen_jax.evaluation.episodes import spelt
 from ragen_jax.evaluation.models import Model
 from ragen_jax.mesh import make_mesh
 from ragen_jax.models.decoder import Decoder, Params
-from ragen_jax.rollout.context import chat_ids
+from ragen_jax.rollout.context import chat_ids, plain_chat_ids
 from ragen_jax.sharding import init_sharded
 from ragen_jax.text.codec import Codec, build_codec
+from ragen_jax.text.conversation import ChatEncoder
+from ragen_jax.text.messages import as_messages
 from ragen_jax.text.parse import opening_tag
 from ragen_jax.text.span import Tokens, cut, resize, stack_rows, take
 
 _CHUNK = 64
+
+Chat = Sequence[Mapping[str, Any]]
+Tools = Sequence[Any]  # functions, or their JSON schemas
 
 
 class Policy:
@@ -37,9 +45,15 @@ class Policy:
         params = model.load(self._mesh, self._engine.decoder.dtype)
         self._model, self.module = model, Decoder(model.architecture)
         self._params = init_sharded(self._mesh, self._engine.for_inference, params)
-        think = self._settings.enable_think
+        think, is_chat = self._settings.enable_think, format_of(config, "train") == "chat"
+        self._chat = ChatEncoder(model.tokenizer, think) if is_chat else None
+        self._tag = opening_tag(think, is_chat)
         self._codec = build_codec(
-            model.tokenizer, instructions=["-"], alphabet=None, enable_think=think
+            model.tokenizer,
+            instructions=["-"],
+            alphabet=None,
+            enable_think=think,
+            chat_format=is_chat,
         )
 
     @functools.cached_property
@@ -48,31 +62,37 @@ class Policy:
         return self._model.merged(self._mesh, jnp.float32)
 
     def act(
-        self, messages: Sequence[Mapping[str, str]], temperature: float = 0.0, seed: int = 0
+        self, messages: Chat, temperature: float = 0.0, seed: int = 0, *, tools: Tools = ()
     ) -> str:
         """The next reply, with its tags. `messages` are as in evaluation's JSONL."""
         if not 0 <= temperature <= 100:
             raise InputError(f"temperature is {temperature}, but must be from 0 to 100.")
-        self._check_length(len(ids := self.encode(messages)))
+        self._check_length(len(ids := self.encode(messages, tools=tools)))
         prompt = _padded(ids)
         static = self._engine, self._mesh, self._settings.max_reply, Sampling(temperature)
         reply = _reply(*static, self._params, self._codec, prompt, jax.random.key(seed))
-        return opening_tag(self._settings.enable_think) + spelt(take(reply, 0), self._tokenizer)
+        return self._tag + spelt(take(reply, 0), self._tokenizer)
 
-    def log_probs(self, messages: Sequence[Mapping[str, str]], reply: str) -> np.ndarray:
+    def log_probs(self, messages: Chat, reply: str, *, tools: Tools = ()) -> np.ndarray:
         """log p(token | all before it) for each token of `reply` after its opening tag."""
-        prompt, whole = self.encode(messages), self.encode(messages, reply)
+        prompt, whole = (self.encode(messages, text, tools=tools) for text in ("", reply))
         self._check_length(len(whole) - 1)
         written = whole[len(prompt) :]
         static = self._engine, self._mesh, self._codec.vocab_size
         found = _score(*static, self._params, _padded(prompt), _padded(written))
         return np.asarray(found)[0, : len(written)]
 
-    def encode(self, messages: Sequence[Mapping[str, str]], reply: str = "") -> list[int]:
+    def encode(self, messages: Chat, reply: str = "", *, tools: Tools = ()) -> list[int]:
         """The ids that the model reads before its next reply, and then those of `reply`."""
-        think = self._settings.enable_think
-        written = self._tokenizer.encode_plain(reply.removeprefix(opening_tag(think)))
-        return chat_ids(self._tokenizer, self._codec, messages, think) + written
+        written = self._tokenizer.encode_plain(reply.removeprefix(self._tag))
+        if self._chat:
+            schemas = [schema_of(x) if callable(x) else x for x in tools]
+            return plain_chat_ids(self._chat, as_messages(messages, "messages"), schemas) + written
+        if tools:
+            raise InputError("Tools need the setting rollout.format=chat.")
+        return (
+            chat_ids(self._tokenizer, self._codec, messages, self._settings.enable_think) + written
+        )
 
     def _check_length(self, count: int) -> None:
         if 0 < (positions := self._engine.decoder.architecture.positions) <= count:

@@ -10,10 +10,9 @@ import numpy as np
 from ragen_jax.envs.episode import TurnResult
 from ragen_jax.envs.spec import EnvSpec
 from ragen_jax.envs.vector import Reply, VectorEnv
-from ragen_jax.evaluation.episodes import row_of, turn_results
+from ragen_jax.evaluation.episodes import as_state, rounded, row_of, turn_results
 from ragen_jax.rollout.episodes import Keys, run_episodes
 from ragen_jax.text.format import as_strings, as_text
-from ragen_jax.text.parse import opening_tag
 from ragen_jax.text.span import Text
 
 _LEAST_CAPACITY = 256
@@ -56,12 +55,12 @@ class _TextAgent:
     answer: Answer
 
     def begin(self, episodes: Any, messages: Text, keys: Keys) -> _Progress:
-        return _Progress(as_strings(messages), [[] for _ in range(self.envs.rows)])
+        return _Progress(self._read(messages), [[] for _ in range(self.envs.rows)])
 
     def reply(self, state: _Progress, episodes: Any, keys: Keys) -> tuple[_Progress, Reply, Any]:
-        replies = self.answer(state.number, state.messages)
-        tag = opening_tag(self.envs.config.enable_think)
-        texts = [(x or "").lstrip().removeprefix(tag).encode(errors="replace") for x in replies]
+        replies, tag = self.answer(state.number, state.messages), self.envs.config.opening_tag
+        written = [(x or "").lstrip().removeprefix(tag) if tag else x or "" for x in replies]
+        texts = [x.encode(errors="replace") for x in written]
         # A few capacities, since each is compiled.
         capacity = max(_LEAST_CAPACITY, *(1 << (len(x) - 1).bit_length() for x in texts))
         given: Any = ~np.asarray(episodes.done) & [x is not None for x in replies]
@@ -76,7 +75,14 @@ class _TextAgent:
             if given[row]:
                 own = row_of(numbers, row)
                 state.turns[row].append(turn_results(actions, env, self.envs.config, *own))
-        return state._replace(messages=as_strings(messages), number=state.number + 1), None
+        return state._replace(messages=self._read(messages), number=state.number + 1), None
 
     def finish(self, state: _Progress, records: None, episodes: Any, keys: Keys) -> list[Replayed]:
+        final = self.envs.outcomes(episodes).final_rewards
+        for row, turns in enumerate(state.turns):
+            if turns and final is not None:
+                turns[-1]["reward"] = rounded(turns[-1]["reward"] + final[row])
         return list(map(Replayed, state.turns, state.messages, self.envs.endings(episodes)))
+
+    def _read(self, messages: Text) -> list[str]:
+        return [as_state(message, self.envs)["state"] for message in as_strings(messages)]

@@ -9,6 +9,7 @@ from typing import Any
 from ragen_jax.envs.settings import FrozenLakeSettings, SokobanSettings
 from ragen_jax.errors import InputError
 from ragen_jax.evaluation.rollout_files import Line, read_lines
+from ragen_jax.text.messages import shown
 
 
 def gather_episodes(files: Mapping[Path, str]) -> dict[str, Any]:
@@ -44,8 +45,14 @@ def _read_episode(place: str, line: Line) -> tuple[dict[str, Any], dict[str, Any
         if message["role"] == "assistant":
             turns.append({"message": "\n".join(pending), "reply": message["content"]})
             pending = []
+        elif message["role"] == "tool":
+            pending.append(shown([message]))
         else:
             (system if message["role"] == "system" else pending).append(message["content"])
+    if results and len(turns) > len(results):  # a prompt's own examples of replies
+        examples, turns = turns[: -len(results)], turns[-len(results) :]
+        earlier = (f"{x['message']}\nassistant: {x['reply']}\n" for x in examples)
+        turns[0]["message"] = "".join(earlier) + turns[0]["message"]
     for turn, result in zip(turns, results, strict=False):
         actions = result.get("actions")
         turn["actions"] = list(map(str, actions)) if isinstance(actions, list) else []
@@ -71,6 +78,9 @@ def _read_episode(place: str, line: Line) -> tuple[dict[str, Any], dict[str, Any
     return episode, {
         "tag": str(metadata.get("tag", "untagged")),
         "system": "\n".join(system),
+        "tools": json.dumps(line["tools"], indent=2, ensure_ascii=False)
+        if line.get("tools")
+        else "",
         "symbols": [[symbol, str(kind)] for symbol, kind in symbols.items()],
     }
 

@@ -4,6 +4,7 @@ After the system prefix, a turn's prompt is made of its history and its message.
 modes differ in what the history keeps.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -17,7 +18,9 @@ from ragen_jax.names import has_window
 from ragen_jax.sharding import PyTree
 from ragen_jax.text import chat
 from ragen_jax.text.codec import Codec
+from ragen_jax.text.conversation import ChatEncoder
 from ragen_jax.text.format import join, literal
+from ragen_jax.text.messages import Message, Preamble
 from ragen_jax.text.parse import opening_tag
 from ragen_jax.text.span import Span, Text, Tokens, concatenate, cut, flatten, resize, to_list, when
 from ragen_jax.text.tokenizer import Tokenizer
@@ -54,9 +57,11 @@ class Context:
         """The history of a first turn."""
         return _blank((rows,), codec.after_reply.capacity, jnp.int32)
 
-    def prompt(self, codec: Codec, history: Span, message: Text) -> Tokens:
-        """The ids that come before the next reply."""
-        return concatenate([history, frame_message(codec, message)])
+    def prompt(
+        self, codec: Codec, history: Span, message: Text, ids: Tokens | None = None
+    ) -> Tokens:
+        """The ids that come before the next reply. `ids` are the message's, if they are known."""
+        return concatenate([history, frame_message(codec, message, ids)])
 
     def remember(self, codec: Codec, history: Span, turn: PastTurn) -> Span:
         """The history of the turn after `turn`."""
@@ -96,12 +101,37 @@ class ChatWindow(Context):
     def no_history(self, codec: Codec, rows: int, size: TurnSize) -> Span:
         return _blank((rows, self.turns - 1), _as_chat_turn(codec, size), jnp.int32)
 
-    def prompt(self, codec: Codec, history: Span, message: Text) -> Tokens:
-        return concatenate([*_earlier(history), frame_message(codec, message)])
+    def prompt(
+        self, codec: Codec, history: Span, message: Text, ids: Tokens | None = None
+    ) -> Tokens:
+        return concatenate([*_earlier(history), frame_message(codec, message, ids)])
 
     def remember(self, codec: Codec, history: Span, turn: PastTurn) -> Span:
         own = cut(turn.prompt, history.length.sum(-1), turn.prompt.length)
         return _pushed(history, concatenate([own, turn.reply, close_reply(codec, turn.reply)]))
+
+
+@dataclass(frozen=True)
+class PinnedWindow(ChatWindow):
+    """The chat format's window: the first prompt, which has the task, and the last few exchanges.
+
+    An exchange is a reply and the message that answers it, so a result never loses its call.
+    The history has the first prompt, and then replies and messages in turns.
+    """
+
+    def no_history(self, codec: Codec, rows: int, size: TurnSize) -> Span:
+        return _blank((rows, 2 * (self.turns - 1)), _as_chat_turn(codec, size), jnp.int32)
+
+    def remember(self, codec: Codec, history: Span, turn: PastTurn) -> Span:
+        own = cut(turn.prompt, history.length.sum(-1), turn.prompt.length, history.capacity)
+        first, later = (
+            jax.tree.map(lambda x, at=at: x[:, at], history) for at in (0, slice(1, None))
+        )
+        opens = first.length == 0
+        first = concatenate([first, when(opens, own)], history.capacity)
+        reply = concatenate([turn.reply, close_reply(codec, turn.reply)])
+        later = _pushed(_pushed(later, when(~opens, own)), reply)
+        return jax.tree.map(lambda x, xs: jnp.concatenate([x[:, None], xs], 1), first, later)
 
 
 @dataclass(frozen=True)
@@ -113,7 +143,9 @@ class TextWindow(Context):
     def no_history(self, codec: Codec, rows: int, size: TurnSize) -> Span:
         return _blank((rows, self.turns - 1), _as_text_turn(size), jnp.uint8)
 
-    def prompt(self, codec: Codec, history: Span, message: Text) -> Tokens:
+    def prompt(
+        self, codec: Codec, history: Span, message: Text, ids: Tokens | None = None
+    ) -> Tokens:
         return frame_message(codec, concatenate([*_earlier(history), message]))
 
     def remember(self, codec: Codec, history: Span, turn: PastTurn) -> Span:
@@ -125,17 +157,19 @@ class TextWindow(Context):
         return (self.turns - 1) * _as_text_turn(size) + current
 
 
-def context_for(mode: str, window: int, max_turns: int) -> Context:
+def context_for(mode: str, window: int, max_turns: int, is_chat: bool = False) -> Context:
     """For `rollout.context_mode` and `rollout.window`. One that forgets nothing is `full`."""
     if not has_window(mode, window, max_turns):
         return Context(max_turns)
+    if is_chat:
+        return PinnedWindow(min(max(window, 1) + 1, max(max_turns, 2)))
     kind = {"limited_multi_turn": ChatWindow, "single_turn": TextWindow}[mode]
     return kind(min(max(window, 1), max_turns))
 
 
-def frame_message(codec: Codec, message: Text) -> Tokens:
+def frame_message(codec: Codec, message: Text, ids: Tokens | None = None) -> Tokens:
     """A user message, with the chat markers that lead from it to the reply."""
-    return frame_ids(codec, codec.encode(message))
+    return frame_ids(codec, ids or codec.encode(message))
 
 
 def frame_ids(codec: Codec, message: Tokens) -> Tokens:
@@ -186,6 +220,21 @@ def chat_ids(
         if message["role"] == "assistant":
             text, after = text.removeprefix(opening_tag(enable_think)), codec.after_reply
         ids += tokenizer.encode_plain(text) + to_list(after)
+    return ids
+
+
+def plain_chat_ids(
+    encoder: ChatEncoder, messages: Sequence[Message], tools: Sequence[dict]
+) -> list[int]:
+    """As `chat_ids`, in the chat format."""
+    runs = [list(x) for _, x in itertools.groupby(messages, lambda x: x["role"] == "assistant")]
+    if not runs or "assistant" in (messages[0]["role"], messages[-1]["role"]):
+        raise InputError("A chat must neither start nor end with an assistant's message.")
+    ids = encoder.opening(runs[0], Preamble(tools=tools))
+    for replies, answers in zip(runs[1::2], runs[2::2], strict=True):
+        for reply in replies:
+            ids += encoder.written(reply)
+        ids += encoder.later(answers)
     return ids
 
 

@@ -92,8 +92,14 @@ class ModelAgent:
         return state, Reply(text, sampled.live, sampled.last), sampled
 
     def observe(
-        self, state: RolloutState, sampled: Sampled, result: TurnResult, messages: Text
+        self,
+        state: RolloutState,
+        sampled: Sampled,
+        result: TurnResult,
+        messages: Text,
+        ids: Tokens | None = None,
     ) -> tuple[RolloutState, Record]:
+        """`ids` are those of the `messages`, if the host has encoded them."""
         reply, live = sampled.generation, sampled.live
         turns = Turns(
             log_probs=reply.log_probs,
@@ -111,7 +117,7 @@ class ModelAgent:
         )
         turn = PastTurn(state.message, state.prompt, reply.tokens, result.actions)
         record = when(live, state.prompt), reply.tokens, turns
-        return self._next_prompt(state, turn, messages), record
+        return self._next_prompt(state, turn, messages, ids), record
 
     def finish(
         self, state: RolloutState, records: Record, episodes: Any, keys: Keys
@@ -190,7 +196,12 @@ class ModelAgent:
         self, state: RolloutState, records: Record, outcomes: Outcomes, ids: Tokens, keys: Keys
     ) -> Trajectories:
         """`ids` are those of the last messages, for a method that goes on from them."""
-        prompts, replies, turns = records
+        (prompts, replies, turns), ended = records, outcomes._asdict()
+        if (final := ended.pop("final_rewards")) is not None:
+            is_last = (
+                jnp.arange(turns.rewards.shape[1]) == (replies.length > 0).sum(-1)[:, None] - 1
+            )
+            turns = turns._replace(rewards=turns.rewards + is_last * final[:, None])
         shared = repeat_rows(state.system_prefixes, self.config.rows_per_prefix)
         return Trajectories(
             Dialogue(shared, prompts, replies),
@@ -198,14 +209,16 @@ class ModelAgent:
             truncated=state.truncated,
             too_long=state.too_long,
             last_messages=state.message,
-            **outcomes._asdict(),
+            **ended,
         )
 
     @jax.named_scope("render")
-    def _next_prompt(self, state: RolloutState, turn: PastTurn, message: Text) -> RolloutState:
+    def _next_prompt(
+        self, state: RolloutState, turn: PastTurn, message: Text, ids: Tokens | None
+    ) -> RolloutState:
         context, kv = self.config.budget.context, state.kv
         history = context.remember(self.codec, state.history, turn)
-        prompt = resize(context.prompt(self.codec, history, message), state.prompt.capacity)
+        prompt = resize(context.prompt(self.codec, history, message, ids), state.prompt.capacity)
         if context.windowed:  # later keys cannot be kept, since they saw turns now forgotten
             kv = kv.rewound(state.system_prefixes.length, prompt.data[:, 0])
         prefilled = jnp.full_like(state.prefilled, context.windowed)

@@ -11,10 +11,12 @@ from ragen_jax.errors import InputError
 from ragen_jax.rollout.budget import TokenBudget
 from ragen_jax.rollout.context import Context, TurnSize
 from ragen_jax.rollout.scripted import play_script, read_texts
-from ragen_jax.text.codec import Codec, build_codec, check_codec
+from ragen_jax.text.codec import Codec, build_chat_codec, build_codec, check_codec
+from ragen_jax.text.conversation import ChatEncoder
 from ragen_jax.text.tokenizer import Tokenizer
 
 _WIDEST_CHUNK = 64
+_NARROWEST_CHAT_CHUNK = 16  # a long task is prefilled in these too, however short the results are
 _CHECKED_MESSAGES = 64
 _OTHER_EPISODES = 32
 _SPARE_TOKENS = 2  # a message just over the longest one seen should not take a further chunk
@@ -37,9 +39,9 @@ def survey(envs: VectorEnv, episodes: int) -> Survey:
     """
     others, first = min(episodes, _OTHER_EPISODES), 0
     counts = {Script.RANDOM: others, Script.SILENT: others, Script.DEMONSTRATION: episodes}
-    if envs.on_host:
+    if envs.on_host:  # in a chat, silence is not invalid, and brings out nothing
         envs = envs.briefly()
-        counts = {Script.SILENT: others, Script.DEMONSTRATION: envs.groups}
+        counts = {Script.SILENT: others * (not envs.preambles), Script.DEMONSTRATION: envs.groups}
     found = Survey([], [], [], [])
     for script, count in counts.items():
         for done in range(0, count, envs.groups):
@@ -55,8 +57,14 @@ def survey(envs: VectorEnv, episodes: int) -> Survey:
 def checked_codec(tokenizer: Tokenizer, envs: VectorEnv, found: Survey) -> Codec:
     """The tokenizer's tables, once they have given the real tokenizer's ids on the survey."""
     think, alphabet = envs.config.enable_think, envs.alphabet
+    if envs.preambles:
+        return build_chat_codec(ChatEncoder(tokenizer, think), envs.preambles)
     codec = build_codec(
-        tokenizer, instructions=envs.instructions, alphabet=alphabet, enable_think=think
+        tokenizer,
+        instructions=envs.instructions,
+        alphabet=alphabet,
+        enable_think=think,
+        chat_format=envs.config.is_chat,
     )
     for spec, instruction in enumerate(envs.instructions):
         episodes = (m for t, m in zip(found.specs, found.messages, strict=True) if t == spec)
@@ -84,14 +92,21 @@ def plan_budget(
     `prefix_tokens` is the most that a method adds to the system prefix.
     """
     before, after = int(codec.before_reply.length), int(codec.after_reply.length)
-    sizes = [[len(tokenizer.encode_plain(m)) + before for m in one] for one in found.messages]
+
+    def size_of(message: str) -> int:
+        ids = codec.chat.turn(message) if codec.chat else tokenizer.encode_plain(message)
+        return max_context if ids is None else len(ids) + before
+
+    sizes = [list(map(size_of, one)) for one in found.messages]
     system_prefixes = (codec.system_prefixes.length + prefix_tokens).tolist()
     episodes = list(zip(found.specs, sizes, strict=True))
     if envs.on_host:
         episodes = _usual(episodes, [max_context - reply - length for length in system_prefixes])
         sizes = [turns for _, turns in episodes]
     first = max(system_prefixes[spec] + turns[0] for spec, turns in episodes)
-    later = after + max(size for turns in sizes for size in turns)
+    # A chat's first message has the task, and says little of the rest.
+    answers = [size for turns in sizes for size in turns[bool(codec.chat) :]]
+    later = after + max(answers, default=_WIDEST_CHUNK)
     tags = ", ".join(spec.tag for spec in envs.specs)
     # Under a window the prefix is rewound to the system's, so the first prompt needs its own room.
     shared = max(system_prefixes) if context.windowed else first - 1
@@ -104,7 +119,7 @@ def plan_budget(
             f"{first + reply}, or lower rollout.max_reply."
         )
     turns = context.turns
-    if (prompts := first + (turns - 1) * later) > max_context:
+    if (prompts := first + (turns - 1) * later) > max_context and answers:
         warnings.warn(
             f"The prompts of {turns} turns of {tags} can take {prompts} tokens, so with "
             f"rollout.max_context={max_context} long episodes will end as truncated.",
@@ -112,6 +127,7 @@ def plan_budget(
         )
     most = context.most_tokens(codec, TurnSize(envs.message_capacity, reply, envs.actions_capacity))
     chunk = -(-(later + _SPARE_TOKENS) // max(2, -(-later // _WIDEST_CHUNK)))
+    chunk = max(chunk, _NARROWEST_CHAT_CHUNK * bool(codec.chat))
     suffix = min(max_context - shared, most)
     return TokenBudget(
         shared, suffix, reply, chunk, context, prompts + turns * (reply + _SPARE_TOKENS)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jax.typing import ArrayLike
@@ -14,10 +14,9 @@ from ragen_jax.envs.vector import Reply
 from ragen_jax.rollout.episodes import Agent, Keys, run_episodes
 from ragen_jax.rollout.model_agent import ModelAgent, Record, RolloutState, Sampled, first_rows
 from ragen_jax.rollout.trajectories import Trajectories
-from ragen_jax.sharding import PyTree, constrain
-from ragen_jax.text.codec import encode_on_host
+from ragen_jax.sharding import PyTree, constrain, fetched
 from ragen_jax.text.format import as_text
-from ragen_jax.text.span import Text
+from ragen_jax.text.span import Text, Tokens
 from ragen_jax.text.tokenizer import Tokenizer
 
 
@@ -29,6 +28,11 @@ def roll_out(
     envs = agent.config.envs
     player: Agent[Trajectories] = _Staged.of(agent) if envs.on_host else agent.prepared()
     return run_episodes(envs, player, *envs.reset(key, first_group, place))
+
+
+class _Turn(NamedTuple):
+    state: RolloutState
+    messages: Tokens | None  # the latest ones' ids, on the host; None before the first reply
 
 
 @dataclass(frozen=True)
@@ -48,29 +52,36 @@ class _Staged:
         assert agent.codec.host_tokenizer is not None
         return _Staged(replace(agent, weights=_weights(agent)), agent.codec.host_tokenizer)
 
-    def begin(self, episodes: Any, messages: Text, keys: Keys) -> RolloutState:
+    def begin(self, episodes: Any, messages: Text, keys: Keys) -> _Turn:
         firsts = first_rows(messages, self.agent.config.envs.group_size)
-        return _open(self.agent, messages, encode_on_host(self.tokenizer, firsts), keys)
+        return _Turn(
+            _open(self.agent, messages, self.agent.codec.encode_on_host(firsts), keys), None
+        )
 
-    def reply(
-        self, state: RolloutState, episodes: Any, keys: Keys
-    ) -> tuple[RolloutState, Reply, Sampled]:
-        state, sampled = _generate(self.agent, state, episodes.done, keys)
-        rows, spellings = jax.device_get(sampled.generation.tokens), self.tokenizer.token_bytes
-        texts = [b"".join(spellings[x] for x in ids[:n]) for ids, n in zip(*rows, strict=True)]
-        return state, Reply(as_text(texts), sampled.live, sampled.last), sampled
+    def reply(self, turn: _Turn, episodes: Any, keys: Keys) -> tuple[_Turn, Reply, Sampled]:
+        state, sampled = _generate(self.agent, turn.state, episodes.done, keys)
+        tokens, live, last = fetched((sampled.generation.tokens, sampled.live, sampled.last))
+        ids, spellings = _as_lists(tokens), self.tokenizer.token_bytes
+        texts = [b"".join(spellings[x] for x in own) for own in ids]
+        if turn.messages:
+            ids = [read + own for read, own in zip(_as_lists(turn.messages), ids, strict=True)]
+        return turn._replace(state=state), Reply(as_text(texts), live, last, ids), sampled
 
     def observe(
-        self, state: RolloutState, sampled: Sampled, result: TurnResult, messages: Text
-    ) -> tuple[RolloutState, Record]:
-        return _observe(self.agent, state, sampled, result, messages)
+        self, turn: _Turn, sampled: Sampled, result: TurnResult, messages: Text
+    ) -> tuple[_Turn, Record]:
+        ids = self.agent.codec.encode_on_host(messages)
+        state, record = _observe(self.agent, turn.state, sampled, result, messages, ids)
+        return _Turn(state, ids), record
 
-    def finish(
-        self, state: RolloutState, records: Record, episodes: Any, keys: Keys
-    ) -> Trajectories:
+    def finish(self, turn: _Turn, records: Record, episodes: Any, keys: Keys) -> Trajectories:
         outcomes = self.agent.config.envs.outcomes(episodes)
-        ids = encode_on_host(self.tokenizer, jax.device_get(state.message))
-        return _close(self.agent, state, records, outcomes, ids, keys)
+        inputs = turn.state, records, outcomes._replace(info=None), turn.messages, keys
+        return _close(self.agent, *inputs)._replace(info=outcomes.info)
+
+
+def _as_lists(tokens: Tokens) -> list[list[int]]:
+    return [ids[:length].tolist() for ids, length in zip(*tokens, strict=True)]
 
 
 def _placed(state: RolloutState) -> RolloutState:

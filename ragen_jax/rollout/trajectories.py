@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from ragen_jax.envs.base import Grounding
@@ -51,6 +52,8 @@ class Trajectories(NamedTuple):
     failed: Bool[Array, " episode"] | None = None  # its host environment raised, hung or crashed
     # A host environment's figures by name, `success` among them; NaN where it gives none.
     measures: dict[str, Float[Array, " episode"]] | None = None
+    # A dict an episode, with further figures by any names. It stays on the host.
+    info: np.ndarray | None = None
     extras: PyTree = None  # a method's own arrays, with a row an episode
 
     @property

@@ -50,7 +50,7 @@ def by_tag(metrics: Record, figure: str) -> dict[str, float]:
     return {
         name.split("/")[1]: value
         for name, value in metrics.items()
-        if name.startswith("val/") and name.endswith(f"/{figure}") and value is not None
+        if name.startswith("val/") and name.split("/")[2:] == [figure] and value is not None
     }
 
 

@@ -7,17 +7,23 @@ from ragen_jax.text.tokenizer import Tokenizer
 SYSTEM_MARK, USER_MARK, REPLY_MARK, NEXT_MARK = (f"Placeholder{n}x" for n in range(4))
 
 
-def first_prompt(tokenizer: Tokenizer, instruction: str, message: str, enable_think: bool) -> str:
-    """All that the model reads before its first reply, the forced tag included."""
-    if _has_system_role(tokenizer):
-        chat = _chat(("system", instruction), ("user", message))
+def first_prompt(
+    tokenizer: Tokenizer, instruction: str, message: str, enable_think: bool, chat: bool = False
+) -> str:
+    """All that the model reads before its first reply, any forced tag included."""
+    if not instruction:
+        messages = _chat(("user", message))
+    elif has_system_role(tokenizer):
+        messages = _chat(("system", instruction), ("user", message))
     else:
-        chat = _chat(("user", f"{instruction}\n\n{message}"))
-    prompt = tokenizer.render_chat(chat, add_generation_prompt=True, enable_thinking=enable_think)
+        messages = _chat(("user", f"{instruction}\n\n{message}"))
+    prompt = tokenizer.render_chat(
+        messages, add_generation_prompt=True, enable_thinking=enable_think
+    )
     # Templates of reasoning models open the think block themselves.
-    if prompt.rstrip().endswith(THINK):
+    if not chat and prompt.rstrip().endswith(THINK):
         prompt = prompt.rstrip().removesuffix(THINK)
-    return prompt + opening_tag(enable_think)
+    return prompt + opening_tag(enable_think, chat)
 
 
 def system_prefix_ids(tokenizer: Tokenizer, instruction: str, enable_think: bool) -> list[int]:
@@ -28,9 +34,10 @@ def system_prefix_ids(tokenizer: Tokenizer, instruction: str, enable_think: bool
     return _encode_before_message(tokenizer, system_prefix)
 
 
-def before_reply_ids(tokenizer: Tokenizer, enable_think: bool) -> list[int]:
-    """From the end of a user's message through the forced tag."""
-    return request_ids(tokenizer, "", opening_tag(enable_think), enable_think)
+def before_reply_ids(tokenizer: Tokenizer, enable_think: bool, chat: bool = False) -> list[int]:
+    """From the end of a user's message through any forced tag."""
+    prompt = first_prompt(tokenizer, SYSTEM_MARK, USER_MARK, enable_think, chat)
+    return tokenizer.encode(_around(prompt, USER_MARK)[1])
 
 
 def request_ids(tokenizer: Tokenizer, request: str, tag: str, enable_think: bool) -> list[int]:
@@ -58,7 +65,7 @@ def _chat(*messages: tuple[str, str]) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in messages]
 
 
-def _has_system_role(tokenizer: Tokenizer) -> bool:
+def has_system_role(tokenizer: Tokenizer) -> bool:
     """Templates without one either refuse a system message or leave it out."""
     chat = _chat(("system", SYSTEM_MARK), ("user", USER_MARK))
     try:

@@ -1,8 +1,9 @@
 """Everything that a compiled rollout needs from a tokenizer, as one pytree of tables."""
 
+import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,10 +16,24 @@ from ragen_jax.errors import InputError
 from ragen_jax.text import bpe, chat
 from ragen_jax.text.bpe_tables import UnsupportedTokenizer, build_tables
 from ragen_jax.text.callback import call_on_host
+from ragen_jax.text.conversation import ChatEncoder
 from ragen_jax.text.format import as_strings
+from ragen_jax.text.messages import Preamble
 from ragen_jax.text.parse import STOP
-from ragen_jax.text.span import Text, Tokens, flatten, from_list, stack_rows, take, to_list
+from ragen_jax.text.span import (
+    Text,
+    Tokens,
+    concatenate,
+    cut,
+    flatten,
+    from_list,
+    stack_rows,
+    take,
+    to_list,
+)
 from ragen_jax.text.tokenizer import Tokenizer
+
+Encoder = Callable[[str], list[int] | None]  # None stands for more ids than there is room for
 
 
 @struct.dataclass
@@ -35,6 +50,9 @@ class Codec:
     tables: bpe.BpeTables | None  # None if `host_tokenizer` does the encoding
     host_tokenizer: Tokenizer | None = struct.field(pytree_node=False)
     vocab_size: int = struct.field(pytree_node=False)
+    ends_replies: bool = struct.field(pytree_node=False, default=False)  # by a token, not by STOP
+    # With this, messages come packed, and their ids hold all the chat markers but the end of turn.
+    chat: ChatEncoder | None = struct.field(pytree_node=False, default=None)
     extras: Any = None  # a method's own tables
 
     @jax.named_scope("tokenize")
@@ -42,14 +60,29 @@ class Codec:
         """The ids of each row of text, at the same capacity. Special tokens stay text."""
         if self.tables is not None:
             return bpe.encode(self.tables, self.spellings, text)
-        assert self.host_tokenizer is not None
-        shapes = Tokens(*(jax.ShapeDtypeStruct(part.shape, jnp.int32) for part in text))  # type: ignore[arg-type]
-        return call_on_host(functools.partial(encode_on_host, self.host_tokenizer), shapes, text)
+        return _called_back(self._host_encoder, text)
+
+    def encode_on_host(self, text: Text) -> Tokens:
+        """The same outside a compiled program, for a codec without tables."""
+        return _encode_rows(self._host_encoder, text)
 
     def encode_turns(self, text: Text) -> Tokens:
         """The same for `[episode, turn]` text."""
-        ids = self.encode(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), text))
-        return jax.tree.map(lambda x: x.reshape(*text.length.shape, *x.shape[1:]), ids)
+        return _by_turn(self.encode, text)
+
+    def encode_replies(self, text: Text) -> Tokens:
+        """Written replies, `[episode, turn]`, as the model would have sampled them."""
+        if self.chat:
+            return _by_turn(functools.partial(_called_back, self.chat.reply), text)
+        ids = self.encode_turns(text)
+        if not self.ends_replies:
+            return ids
+        return concatenate([ids, cut(self.after_reply, 0, jnp.minimum(text.length, 1), 1)])
+
+    @property
+    def _host_encoder(self) -> Encoder:
+        assert self.host_tokenizer is not None
+        return self.chat.turn if self.chat else functools.partial(_in_message, self.host_tokenizer)
 
     def decode(self, tokens: Tokens) -> Text:
         """The bytes of each row of ids. Special tokens and padded ids give nothing."""
@@ -60,7 +93,12 @@ class Codec:
 
 
 def build_codec(
-    tokenizer: Tokenizer, *, instructions: Sequence[str], alphabet: str | None, enable_think: bool
+    tokenizer: Tokenizer,
+    *,
+    instructions: Sequence[str],
+    alphabet: str | None,
+    enable_think: bool,
+    chat_format: bool = False,
 ) -> Codec:
     """`alphabet` lists what the text can hold beyond ASCII. With None, the host encodes it."""
     after_reply = chat.after_reply_ids(tokenizer)
@@ -80,14 +118,31 @@ def build_codec(
         system_prefixes=stack_rows(
             [chat.system_prefix_ids(tokenizer, x, enable_think) for x in instructions]
         ),
-        before_reply=from_list(chat.before_reply_ids(tokenizer, enable_think)),
+        before_reply=from_list(chat.before_reply_ids(tokenizer, enable_think, chat_format)),
         after_reply=from_list(after_reply),
         is_end=jnp.asarray(is_end),
-        stop_table=stop_table_for(spellings, STOP),
+        stop_table=jnp.zeros((2, tokenizer.size), int)
+        if chat_format
+        else stop_table_for(spellings, STOP),
         spellings=spellings,
         tables=tables,
         host_tokenizer=tokenizer if tables is None else None,
         vocab_size=tokenizer.size,
+        ends_replies=chat_format,
+    )
+
+
+def build_chat_codec(encoder: ChatEncoder, preambles: Sequence[Preamble]) -> Codec:
+    """For environments that say packed messages."""
+    codec = build_codec(
+        encoder.tokenizer, instructions=[""], alphabet=None, enable_think=False, chat_format=True
+    )
+    return dataclasses.replace(
+        codec,
+        system_prefixes=stack_rows(list(map(encoder.prefix, preambles))),
+        before_reply=from_list([]),
+        after_reply=from_list([encoder.end]),
+        chat=encoder,
     )
 
 
@@ -109,7 +164,7 @@ def check_codec(
     for message, data, length in zip(messages, *encoded, strict=True):
         actual = prefix + data[:length].tolist() + ending
         expected = tokenizer.encode(
-            chat.first_prompt(tokenizer, instruction, message, enable_think)
+            chat.first_prompt(tokenizer, instruction, message, enable_think, codec.ends_replies)
         )
         if actual == expected:
             continue
@@ -126,18 +181,31 @@ def check_codec(
         )
 
 
-def encode_on_host(tokenizer: Tokenizer, text: Text) -> Tokens:
-    """As `Codec.encode`, by the real tokenizer."""
+def _by_turn(encode: Callable[[Text], Tokens], text: Text) -> Tokens:
+    ids = encode(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), text))
+    return jax.tree.map(lambda x: x.reshape(*text.length.shape, *x.shape[1:]), ids)
+
+
+def _called_back(encode: Encoder, text: Text) -> Tokens:
+    shapes = Tokens(*(jax.ShapeDtypeStruct(part.shape, jnp.int32) for part in text))  # type: ignore[arg-type]
+    return call_on_host(functools.partial(_encode_rows, encode), shapes, text)
+
+
+def _encode_rows(encode: Encoder, text: Text) -> Tokens:
+    """A message's capacity is more than any context, so one that fills it ends its episode."""
     data, lengths = np.zeros(text.data.shape, np.int32), np.zeros(len(text.data), np.int32)
-    # A message follows a header, so it must not get the space that some tokenizers put first.
-    lead = tokenizer.encode_plain("\n")
-    for index, message in enumerate(as_strings(text)):
-        ids = tokenizer.encode_plain("\n" + message)
-        ids = ids[len(lead) :] if ids[: len(lead)] == lead else tokenizer.encode_plain(message)
-        if len(ids) > text.capacity:
-            raise InputError(f"The message {message!r} has more tokens than {text.capacity} bytes.")
+    messages = as_strings(text)
+    found = {message: encode(message) if message else [] for message in set(messages)}
+    for index, ids in enumerate(map(found.get, messages)):
+        ids = [0] * text.capacity if ids is None else ids[: text.capacity]
         data[index, : len(ids)], lengths[index] = ids, len(ids)
     return Tokens(data, lengths)  # type: ignore[arg-type]
+
+
+def _in_message(tokenizer: Tokenizer, text: str) -> list[int]:
+    """A message follows a header, so it must not get the space that some tokenizers put first."""
+    lead, ids = tokenizer.encode_plain("\n"), tokenizer.encode_plain("\n" + text)
+    return ids[len(lead) :] if ids[: len(lead)] == lead else tokenizer.encode_plain(text)
 
 
 def stop_table_for(spellings: Text, text: str) -> Int[Array, "state vocab"]:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from ragen_jax.names import END_THINK, THINK
 from ragen_jax.text.span import Text, cut, resize, stack_rows
 
-THINK, END_THINK, ANSWER, STOP = "<think>", "</think>", "<answer>", "</answer>"
+ANSWER, STOP = "<answer>", "</answer>"
 NEVER_IN_UTF8 = 0xFF
 
 
@@ -20,9 +21,18 @@ class Reply(NamedTuple):
     answer: Text
 
 
-def opening_tag(enable_think: bool) -> str:
-    """The tag that every reply is forced to start with."""
-    return THINK if enable_think else ANSWER
+def opening_tag(enable_think: bool, chat: bool = False) -> str:
+    """The tag that every reply is forced to start with. The chat format has none."""
+    return "" if chat else THINK if enable_think else ANSWER
+
+
+@jax.named_scope("parse")
+def parse_chat_reply(reply: Text, enable_think: bool) -> Reply:
+    """The answer is all that follows any think block. Without one, all is reasoning too."""
+    end = first_true(occurrences(reply, END_THINK))
+    closed = end < reply.capacity
+    answer = cut(reply, jnp.where(closed, end + len(END_THINK), 0), reply.length)
+    return Reply(jnp.array(True), jnp.where(closed, end, reply.length * enable_think), answer)
 
 
 @jax.named_scope("parse")

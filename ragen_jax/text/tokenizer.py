@@ -11,7 +11,8 @@ from typing import Any
 import tokenizers
 
 from ragen_jax.errors import InputError
-from ragen_jax.names import METHOD_TAGS
+from ragen_jax.files import user_path
+from ragen_jax.names import CALL, END_CALL, METHOD_TAGS
 from ragen_jax.reading import MB, read_json, read_text
 from ragen_jax.text.parse import ANSWER, END_THINK, STOP, THINK
 
@@ -19,6 +20,7 @@ from ragen_jax.text.parse import ANSWER, END_THINK, STOP, THINK
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 # Where `save` keeps the EOS ids of generation_config.json, a file that belongs to the model.
 END_IDS_KEY = "generation_end_ids"
+OWN_TEMPLATE = "tools"  # what model.chat_template calls the one beside this file
 
 
 class Tokenizer:
@@ -46,6 +48,13 @@ class Tokenizer:
         if backend.get_vocab_size() == 0:
             raise InputError(f"{path} has an empty vocabulary.")
         return cls(backend, _read_settings(folder))
+
+    def with_template(self, name: str) -> "Tokenizer":
+        """With `OWN_TEMPLATE`, or the chat template in this file. An empty name changes nothing."""
+        if not name:
+            return self
+        path = Path(__file__).with_name("tools.jinja") if name == OWN_TEMPLATE else user_path(name)
+        return Tokenizer(self.backend, self.settings | {"chat_template": read_text(path, MB)})
 
     def save(self, folder: str | Path) -> None:
         folder = Path(folder)
@@ -75,12 +84,12 @@ class Tokenizer:
         return self.backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
 
     def render_chat(
-        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool, **options: Any
+        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool, **options: Any
     ) -> str:
         if not self.settings.get("chat_template"):
             raise InputError(
                 "The tokenizer has no chat template. Use an instruction-tuned model, "
-                "or add a chat_template.jinja to its folder."
+                "or set model.chat_template to `tools` or to a Jinja file."
             )
         # Importing transformers takes seconds, which `--help` should not pay.
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -142,7 +151,7 @@ class Tokenizer:
 
 def _with_visible_tags(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """A special token spells nothing, so a tag that replies are read by must not be one."""
-    tags = {THINK, END_THINK, ANSWER, STOP, *METHOD_TAGS}
+    tags = {THINK, END_THINK, ANSWER, STOP, CALL, END_CALL, *METHOD_TAGS}
     if not any(
         x.special and x.content in tags for x in backend.get_added_tokens_decoder().values()
     ):

@@ -31,5 +31,8 @@ def check_environments(config: ConfigDict) -> Iterator[tuple[str, Finding]]:
 def _check_tokens(config: ConfigDict, envs: VectorEnv, tokenizer: Tokenizer | None) -> None:
     found, settings = survey(envs, _EPISODES), config.rollout
     tokenizer = tokenizer or builtin_tokenizer(config, envs, found)
-    codec, context = checked_codec(tokenizer, envs, found), build.build_context(config)
+    codec, context = (
+        checked_codec(tokenizer, envs, found),
+        build.build_context(config, envs.config.is_chat),
+    )
     plan_budget(tokenizer, codec, envs, found, settings.max_context, settings.max_reply, context)

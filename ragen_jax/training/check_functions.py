@@ -33,7 +33,7 @@ def check_functions(config: ConfigDict) -> None:
     if own or custom:  # a function that was added to the library may read `custom` too
         with waiting("Trying your functions on a made-up batch"):
             batch = Batch(**_made_up(config), settings=algorithm, custom=custom)
-            inputs = keep, build.build_context(config), batch
+            inputs = keep, build.build_context(config, is_chat=False), batch
             report, broken = jax.jit(lambda x: _rehearse(*inputs[:2], x))(batch)
             if error := calls.non_finite_error(own, report):
                 _rehearse(*inputs)  # outside jit, which finds the line

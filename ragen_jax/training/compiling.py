@@ -8,6 +8,7 @@ from jaxtyping import Array, Key
 
 from ragen_jax import step
 from ragen_jax.algos.calls import Report
+from ragen_jax.evaluation.metrics import means_of
 from ragen_jax.learner.state import Frozen, TrainState
 from ragen_jax.sharding import PyTree, replicated, weight_shardings
 from ragen_jax.step import StepConfig
@@ -30,7 +31,10 @@ def make_host_step(config: StepConfig, mesh: Mesh, like: TrainState) -> Step:
     ) -> tuple[TrainState, Report]:
         with jax.set_mesh(mesh):
             trajectories = step.play(config, state, frozen, codec, seed)
-        return learn(state, frozen, trajectories, seed)
+        state, report = learn(state, frozen, trajectories._replace(info=None), seed)
+        # Its names come and go, and each set of them would be a program of its own.
+        report["train"] |= means_of(trajectories.info)
+        return state, report
 
     return train_step
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import sys
 import warnings
@@ -128,7 +129,8 @@ class Progress(contextlib.AbstractContextManager):
     def _first_losses(self, metrics: Record) -> Iterator[str]:
         """Each kind is said once. Its metric has the later steps."""
         for name, value in metrics.items():
-            what = not name.startswith("custom/") and LOSSES.get(name.rpartition("/")[2])
+            found = re.fullmatch(r"(?:train|val/[^/]+)/(\w+)", name)
+            what = found and LOSSES.get(found[1])
             repeats = name == "train/passes" and value > 1
             if ((what and value) or repeats) and name not in self._said:
                 self._said.add(name)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,7 @@ from ragen_jax.rollout.planning import Survey, survey
 from ragen_jax.rollout.sequences import Scorer
 from ragen_jax.sharding import shard_count
 from ragen_jax.step import StepConfig
-from ragen_jax.text.builtin import train_tokenizer
+from ragen_jax.text.builtin import train_chat_tokenizer, train_tokenizer
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.tokenizer import Tokenizer
 from ragen_jax.training.check_functions import check_functions
@@ -165,16 +166,21 @@ def named_model(config: ConfigDict, weights: bool) -> tuple[Architecture, Tokeni
     if config.model.path == BUILTIN:
         return build.builtin_architecture(config), None, ""
     with waiting(f"Opening {config.model.path}"):
-        model = open_model(config.model.path, config.model.revision, weights=weights)
+        model = open_model(config.model.path, config.model.revision, weights=weights).under(config)
     return model.architecture, model.tokenizer, model.commit
 
 
 def builtin_tokenizer(config: ConfigDict, envs: VectorEnv, found: Survey) -> Tokenizer:
     """A BPE that is trained on all the kinds of text that this run's episodes have."""
+    if envs.preambles:
+        turns, replies = map(itertools.chain.from_iterable, (found.messages, found.replies))
+        tokenizer = train_chat_tokenizer(turns, replies, config.builtin.vocab_size)
+        return tokenizer.with_template(config.model.chat_template)
     texts = [text for episode in found.messages + found.replies for text in episode]
     instructions = envs.instructions
     texts += [instructions[spec] for spec in found.specs]
     if config.rollout.context_mode == "single_turn":
         texts += [PLAYED + text + END_OF_TURN for episode in found.actions for text in episode]
     more, tags = build.build_method(config, "train").vocabulary(envs, _SURVEYED_EPISODES)
-    return train_tokenizer(texts + more, config.builtin.vocab_size, tags)
+    tokenizer = train_tokenizer(texts + more, config.builtin.vocab_size, tags)
+    return tokenizer.with_template(config.model.chat_template)

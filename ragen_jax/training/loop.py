@@ -64,6 +64,7 @@ def run_steps(
     train_step = _prepare_step(experiment, state, inputs)
     peak = mesh_peak(mesh, experiment.rollout.engine.network)
     extensions = experiment.learner.algorithm.extensions(experiment.learner.filter.score)
+    envs = experiment.rollout.envs
     metrics: Record = {}
     traced = min(step + 2, last)  # the first call also loads the program
 
@@ -90,13 +91,15 @@ def run_steps(
         while True:
             step += 1
             with _tracing(folder.tensorboard if profile and step == traced else None):
-                began = time.perf_counter()
+                began, waited = time.perf_counter(), envs.waited
                 state, report = train_step(state, *inputs)
                 metrics = _read_report(
                     experiment.diagnostics, step, report := jax.device_get(report)
                 )
                 metrics |= _rates(metrics, time.perf_counter() - began, peak)
-                metrics |= _passes(experiment.rollout.envs, step)
+                metrics |= _passes(envs, step)
+                if envs.on_host:
+                    metrics["time/env_share"] = (envs.waited - waited) / metrics["time/step"]
             if fault := non_finite_error(extensions, report):
                 raise InputError(f"Step {step}: {fault} The run is saved.")
             if evaluated := due(config.train.eval_every):

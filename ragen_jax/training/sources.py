@@ -14,10 +14,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from ragen_jax import user_code
 from ragen_jax.build import level_text
 from ragen_jax.config.loading import apply, flatten
+from ragen_jax.config.questions import code_in
 from ragen_jax.config.stored import UNSANDBOXED, copied
 from ragen_jax.envs.host.data_files import files_under, split_sources
+from ragen_jax.envs.host.questions.env import listed
 from ragen_jax.envs.host.secrets import is_hidden
 from ragen_jax.envs.host.store import file_digest
 from ragen_jax.envs.host.tasks import same_files
@@ -74,6 +77,12 @@ def find_digests(settings: Mapping[str, Any], may_import: bool = True) -> Digest
     for name, value in of_tags(settings, (*settings["train.tags"], *settings["eval.tags"])).items():
         if name.endswith(".type"):
             found[name] = _of_class(value, may_import) if ":" in value else ""
+        elif code := code_in(name, settings):
+            own = (code_of(user_code.load(x, "function", callable)) for x in code if may_import)
+            found[name] = (
+                digest([*(x.rpartition(":")[2] for x in listed(value)), *map(list, own)])
+                * may_import
+            )
         elif isinstance(value, str) and value:
             found[name] = _of_setting(name, value)
     return {name: x for name, x in found.items() if x}

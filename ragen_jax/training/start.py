@@ -66,9 +66,9 @@ def initial_actor(experiment: Experiment) -> Params:
 def model_of(config: ConfigDict, step: str | None) -> Model:
     """What `model.path` names. The built-in model is as a run of `config` would begin with it."""
     if step is not None:
-        return open_checkpoint(RunFolder(config.model.path), step)
+        return open_checkpoint(RunFolder(config.model.path), step).under(config)
     if config.model.path != BUILTIN:
-        return open_model(config.model.path, config.model.revision)
+        return open_model(config.model.path, config.model.revision).under(config)
     validate(config)
     experiment = build_experiment(config)
     architecture = experiment.rollout.engine.decoder.architecture

@@ -94,7 +94,7 @@ def tokenize(
 ) -> list[Lesson]:
     """The episodes, and what else the method teaches, with a row for each training sequence."""
     budget = config.budget
-    replies = resize(codec.encode_turns(transcripts.replies), budget.reply)
+    replies = resize(codec.encode_replies(transcripts.replies), budget.reply)
     prompts = budget.context.prompts(codec, transcripts.messages, replies, transcripts.actions)
     episodes = Dialogue(take(codec.system_prefixes, config.envs.group_specs), prompts, replies)
     lessons = config.method.lessons(codec, (budget, episodes), transcripts, only_rl=only_rl)

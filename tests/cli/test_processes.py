@@ -23,8 +23,8 @@ def start(tmp_path_factory):
     inherited |= {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")), "JAX_LOG_COMPILES": "1"}
     started = []
 
-    def start(devices, workdir, changes=(), flags=()):
-        _, *rest = arguments(workdir, BRIEF | dict(changes), flags=flags)
+    def start(devices, workdir, changes=(), flags=(), config="bandit"):
+        _, *rest = arguments(workdir, BRIEF | dict(changes), config, flags)
         log = tmp_path_factory.mktemp("log") / "output"
         with log.open("w") as output:
             process = subprocess.Popen(
@@ -53,14 +53,28 @@ def assert_same_training(workdir, expected):
     chex.assert_trees_all_close(checkpoint(workdir, 2), checkpoint(expected, 2), atol=1e-4)
 
 
-def test_two_processes_train_as_one(start, tmp_path):
+ON_HOST = {
+    "envs.Mine.data": ROOT / "examples/rows.jsonl",
+    "envs.Mine.reward": ROOT / "examples/mine.py:brief",
+    "envs.Mine.tools": ROOT / "examples/mine.py:multiply",
+    "eval.tags": "Mine",
+    "algorithm.estimator": "gae",
+    "rollout.max_context": 256,
+    "warm_start.steps": 12,  # so few that the replies, and so the rewards, differ
+}
+
+
+@pytest.mark.parametrize(("config", "own"), [("bandit", {}), ("questions", ON_HOST)])
+def test_two_processes_train_as_one(start, tmp_path, config, own):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         common = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"]
-    mesh = {"mesh.data": 2}
-    hosts = [start(2, tmp_path / "two", mesh, [*common, f"--process_id={i}"]) for i in (0, 1)]
+    mesh = {"mesh.data": 2} | own
+    hosts = [
+        start(2, tmp_path / "two", mesh, [*common, f"--process_id={i}"], config) for i in (0, 1)
+    ]
     printed = [finish() for finish in hosts]
-    start(4, tmp_path / "one", mesh)()
+    start(4, tmp_path / "one", mesh, config=config)()
     assert ["Devices: 4 x cpu" in text for text in printed] == [True, False]
     assert len(list((tmp_path / "two/tensorboard").iterdir())) == 1
     assert_same_training(tmp_path / "two", tmp_path / "one")

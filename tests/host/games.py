@@ -48,6 +48,14 @@ class Puppet:
         return shown, float(rest) if verb == "pay" else 0, False, {}
 
 
+class Refereed(Puppet):
+    shows_invalid = True
+
+    def finish(self, messages):
+        roles = "".join(message["role"][0] for message in messages)
+        return len(messages), {"success": roles == "suauau", "last": len(messages[-2]["content"])}
+
+
 class Strict:
     """One move, after which it takes no other."""
 

@@ -7,8 +7,9 @@ import time
 import psutil
 
 from ragen_jax.envs.config import EpisodeConfig
+from ragen_jax.envs.host.batch import HostBatch
 from ragen_jax.envs.host.environment import HostEnvironment
-from ragen_jax.envs.host.episodes import HostBatch, Start
+from ragen_jax.envs.host.episodes import Start
 
 PLAIN = EpisodeConfig(enable_think=False, actions_left="budget")
 TINY = {

@@ -16,7 +16,7 @@ from ragen_jax.envs.host.processes import MostlyFailing, closing_servers
 from ragen_jax.errors import InputError
 from ragen_jax.training import sweep
 from tests.cli.small_run import ROOT
-from tests.host.games import Owner, Puppet, Strict, Upstream
+from tests.host.games import Owner, Puppet, Refereed, Strict, Upstream
 from tests.host.helpers import act, assert_none_left, games
 
 WITH_ROOT = os.environ | {"PYTHONPATH": str(ROOT)}
@@ -48,10 +48,33 @@ def test_mostly_failing_stops_with_the_cause():
         act(batch, "raise boom", "raise boom", "crash", "wait")
 
 
-def test_episodes_step_at_the_same_time(tmp_path):
-    with games(Puppet, range(6), folder=str(tmp_path), workers=6) as batch:
-        assert all(turn.valid for turn in act(batch, *["meet 6"] * 6))
+@pytest.mark.parametrize("workers", [40, 0])
+def test_calls_that_wait_hold_up_no_others(tmp_path, workers):
+    with games(Puppet, range(40), folder=str(tmp_path), workers=workers) as batch:
+        assert all(turn.valid for turn in act(batch, *["meet 40"] * 40))
     assert not any(episode.failed for episode in batch.episodes)
+
+
+def test_a_number_of_workers_is_a_limit(tmp_path):
+    with games(Puppet, range(3), folder=str(tmp_path), workers=1, time_limit=0.5) as batch:
+        act(batch, "meet 2", "meet 2", "meet 2")
+    assert [episode.failed for episode in batch.episodes] == [True, False, False]
+
+
+def test_numbers_in_info_are_metrics():
+    info = '{"steps": 3, "near": true, "name": "x", "success": true, "far": NaN, "all": [1]}'
+    with games(Puppet, [0]) as batch:
+        act(batch, f"info {info}")
+    assert batch.episodes[0].info == {"info/steps": 3, "info/near": 1}
+
+
+def test_finish_sees_the_whole_episode_and_an_invalid_step_can_be_shown():
+    with games(Refereed, [0, 0]) as batch:
+        act(batch, "foul", "info {}")
+        assert "A foul." in batch.messages[0]
+        act(batch, "wait", "wait")
+    found = [(x.ending.reward, x.success, x.info["info/last"]) for x in batch.episodes]
+    assert found == [(6, True, len("<answer>wait</answer>")), (4, False, 24)]
 
 
 def test_long_observations_are_cut_between_characters():

@@ -173,3 +173,18 @@ def test_a_file_with_only_upstreams_fields_is_shown(show, tmp_path):
     page = show()
     assert page.locator("#before [data-kind=hole]").count() == 1
     assert page.inner_text(".action") == "Right"
+
+
+def test_calls_and_results_are_shown_as_text(show, tmp_path):
+    call = f'{{"name": "find", "arguments": {{"x": "{MARKUP}"}}}}'
+    said = [("user", "Where?"), ("assistant", f"<tool_call>{call}</tool_call>")]
+    said += [("tool", MARKUP), ("assistant", "Here.")]
+    line = episode() | {"tools": [{"function": {"name": "find", "description": MARKUP}}]}
+    line["messages"] = [{"role": role, "name": "find", "content": text} for role, text in said]
+    line["metadata"]["turns"][0]["actions"] = [call]
+    write_episodes(tmp_path / "a.jsonl", [line])
+    page = show()
+    assert call in page.inner_text("#actions") and f"find returned: {MARKUP}" in page.inner_text(
+        "#after"
+    )
+    assert "description" in page.text_content("#tools") and not page.evaluate("window.obeyed")

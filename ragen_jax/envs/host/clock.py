@@ -54,6 +54,16 @@ class Clock:
             return []
 
 
+def running_under(process: int) -> int:
+    """How many of the processes that this one started, or that they did, want a core now."""
+    count = 0
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(process).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                count += _wants_to_run(child)
+    return count
+
+
 def _wants_to_run(process: psutil.Process) -> bool:
     """On Linux a process has the status of its first thread, which may be waiting for the rest."""
     threads = [psutil.Process(x.id) for x in process.threads()] if psutil.LINUX else [process]

@@ -48,8 +48,10 @@ class HostEnvironment:
         self.token_hint: int = common["token_hint"]
         self.max_observation: int = common["max_observation"]
         self.time_limit: float = common["time_limit"]
-        self.workers: int = common["workers"] or _cores()
-        self.server = Server(kind, settings, common | {"split": section, "workers": self.workers})
+        self.workers: int = common["workers"]  # 0 lets as many calls run as the cores can take
+        offered = common | {"split": section, "workers": self.workers or cores()}
+        self.server = Server(kind, settings, offered)
+        self.waited = 0.0  # seconds, for all its episodes so far
         self.traits = traits = self.server.traits
         self.instruction, self.notation = traits.instruction, traits.notation
         self.example_actions, self.splits_answer = traits.example_actions, traits.splits_answer
@@ -82,5 +84,6 @@ class HostEnvironment:
                 )
 
 
-def _cores() -> int:
+def cores() -> int:
+    """Those that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

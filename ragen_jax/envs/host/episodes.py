@@ -6,17 +6,22 @@ import math
 import random
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ragen_jax.envs.config import ACTIONS_LEFT, INVALID_WARNING, REWARD, EpisodeConfig, Split
+from ragen_jax.envs.config import (
+    ACTIONS_LEFT,
+    INVALID_WARNING,
+    REWARD,
+    EpisodeConfig,
+    Split,
+    system_prompt,
+)
 from ragen_jax.envs.host.environment import HostEnvironment
 from ragen_jax.envs.host.processes import EpisodeFailed, EpisodeProcess
-from ragen_jax.envs.host.protocol import Step
+from ragen_jax.envs.host.protocol import Ending, Observation, Step
 from ragen_jax.envs.host.server import Failure
+from ragen_jax.text.messages import Message
 from ragen_jax.text.parse import ANSWER, END_THINK, STOP
 
 CUT_MARK = "\n[cut: too long]"
@@ -26,8 +31,6 @@ _PREAMBLE = 32  # bytes, such as "That is wrong."
 # The first group is atomic: if no stop follows the first answer tag, none follows a later one.
 _WITH_REASONING = re.compile(rf"(?>(.*?){END_THINK}\s*{ANSWER})(.*?){STOP}".encode(), re.DOTALL)
 _ANSWER_ONLY = re.compile(rf"()(.*?){STOP}".encode(), re.DOTALL)
-
-Result = TypeVar("Result")
 
 
 class Start(NamedTuple):
@@ -50,9 +53,12 @@ class HostTurn(NamedTuple):
 
 @dataclasses.dataclass
 class HostEpisode:
+    """In RAGEN's format."""
+
     env: HostEnvironment
     config: EpisodeConfig
     rng: random.Random  # of scripted play
+    step: int = 0  # of training, which `finish` may ask for
     process: EpisodeProcess | None = None
     observation: str = "The environment did not start."
     failure: Failure | None = None
@@ -64,7 +70,11 @@ class HostEpisode:
     last_turn: HostTurn | None = None
     longest: int = 0  # bytes of an observation
     cut: bool = False  # some observation was
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    ending: Ending = dataclasses.field(default_factory=Ending)
+    # Kept only for an environment that has `finish`:
+    history: list[Message] = dataclasses.field(default_factory=list)
+    ids: list[int] = dataclasses.field(default_factory=list)  # from the first reply on
 
     def begin(self, start: Start, split: Split) -> None:
         """Forks the environment and resets it."""
@@ -74,13 +84,14 @@ class HostEpisode:
         else:
             found = self._call("load", start.level, start.luck)
         if found:
-            self.observation, self.split_fallback = _tidied(found[0]).decode(), found[1]
+            self._open(found[0])
+            self.split_fallback = found[1]
         # The task is never cut, nor is a later observation that says it again.
         self.longest = max(self.env.max_observation, len(self.observation.encode()) + _PREAMBLE)
 
     @property
     def failed(self) -> bool:
-        return self.failure is not None
+        return self.failure is not None or self.ending.reward is None
 
     @property
     def measures(self) -> dict[str, float]:
@@ -89,6 +100,11 @@ class HostEpisode:
             "success": float(self.success) if self.env.gives_verdict else math.nan,
             "cut_observations": float(self.cut),
         }
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The further figures that this episode happens to have, by names such as `info/x`."""
+        return {k: x for k, x in self.metrics.items() if k not in self.env.traits.logged_info}
 
     @property
     def message(self) -> str:
@@ -102,10 +118,21 @@ class HostEpisode:
         left = min(left, self.config.most_left(self.env, self.num_turns))
         return f"{lines}{self.observation}\n{ACTIONS_LEFT}{left}".lstrip()
 
-    def play_turn(self, reply: bytes) -> HostTurn:
-        """`reply` is what follows the forced opening tag."""
+    def play_turn(self, reply: bytes, last: bool = False, ids: Sequence[int] = ()) -> HostTurn:
+        """`reply` is what follows any forced tag. `ids` are its own, after those of its message."""
         if self.done:
             return HostTurn()
+        if self.env.traits.finishes:
+            text = self.config.opening_tag + reply.decode(errors="replace")
+            self.history += [*self._as_chat(), {"role": "assistant", "content": text}]
+            self.ids += ids or reply  # where no model plays, bytes stand in
+        self.last_turn = self._play(reply, last or self.num_turns + 1 >= self.config.max_turns)
+        self.num_turns += 1
+        if self.done or last:
+            self.finish()
+        return self.last_turn
+
+    def _play(self, reply: bytes, last: bool) -> HostTurn:
         think_length, actions = self._read(reply)
         steps, valid = list[tuple[str, Step]](), bool(actions)
         for index, action in enumerate(actions):
@@ -117,21 +144,18 @@ class HostEpisode:
             valid &= step.valid
             steps.append((action, self._taken(step)))
         if self.failure:  # its cause may hold a credential, and this text is saved with rollouts
-            self.observation = "The environment failed."
+            self._show("The environment failed.")
             self.done, self.success, valid = True, False, True  # the reply is not to blame
-        self.num_turns += 1
         ran = [(action, step) for action, step in steps if step.valid]
-        self.last_turn = HostTurn(
+        pays = self.env.traits.pays_format_penalty and not valid
+        return HostTurn(
             reward=sum(step.reward for _, step in steps),
-            penalty=0.0 if valid else self.config.format_penalty,
+            penalty=self.config.format_penalty if pays else 0.0,
             valid=valid,
             effective=any(step.effective for _, step in ran),
             think_length=think_length,
             actions=f" {self.config.action_separator} ".join(action for action, _ in ran),
         )
-        if self.done:
-            self.end()
-        return self.last_turn
 
     def demonstrate(self, count: int = 0, at_random: bool = False) -> tuple[str, list[str]]:
         """Reasoning and `count` actions, or else a turn's, as the environment would show them."""
@@ -144,6 +168,17 @@ class HostEpisode:
         thought = f"{reasoning}{END_THINK}{ANSWER}" * self.config.enable_think
         return thought + f" {self.config.action_separator} ".join(actions) + STOP
 
+    def finish(self) -> None:
+        """Lets the environment judge the whole episode, once, and ends it."""
+        if history := self.history:
+            self.history, offered = [], {"completion_ids": self.ids, "step": self.step}
+            self.take_ending(self._call("finish", history + self._as_chat(), offered) or Ending())
+        self.end()
+
+    def take_ending(self, ending: Ending) -> None:
+        self.ending, self.metrics = ending, self.metrics | dict(ending.metrics)
+        self._take_verdict(ending.success)
+
     def end(self) -> None:
         """Ends the episode and its process."""
         self.done = True
@@ -155,13 +190,24 @@ class HostEpisode:
         self.num_actions += step.valid
         self.done = step.done or self.num_actions >= self.env.max_actions
         self.metrics |= step.metrics
-        if step.valid or step.done:
+        if step.valid or step.done or self._shows_invalid(step):
             self._show(step.observation)
-        if step.success is not None:
-            self.success, self.env.gives_verdict = step.success, True
+        self._take_verdict(step.success)
         if self.done and not step.done:
             return step._replace(reward=step.reward + self.env.traits.out_of_actions_reward)
         return step
+
+    def _take_verdict(self, success: bool | None) -> None:
+        if success is not None:
+            self.success, self.env.gives_verdict = success, True
+
+    def _shows_invalid(self, step: Step) -> bool:
+        return self.env.traits.shows_invalid and bool(step.observation)
+
+    def _as_chat(self) -> list[Message]:
+        """`message`, and before the first turn the system prompt too."""
+        system = [{"role": "system", "content": system_prompt(self.env, self.config)}]
+        return [*system[self.num_turns :], {"role": "user", "content": self.message}]
 
     def _refuses(self, actions: list[str], known: str) -> bool:
         """The episode is over, so nothing that goes wrong here is a failure of it."""
@@ -189,77 +235,19 @@ class HostEpisode:
                 self.failure = error.failure
         return None
 
-    def _show(self, observation: str) -> None:
-        if len(text := _tidied(observation)) > self.longest:
-            text, self.cut = text[: self.longest - len(CUT_MARK)] + CUT_MARK.encode(), True
-        self.observation = text.decode(errors="ignore")
+    def _open(self, observation: Observation) -> None:
+        self.observation = self._tidied(observation)
 
+    def _show(self, observation: Observation) -> None:
+        self.observation = self._within_limit(self._tidied(observation))
 
-def _tidied(observation: str) -> bytes:
-    return unicodedata.normalize("NFC", observation).strip().encode(errors="replace")
+    def _within_limit(self, text: str) -> str:
+        if len(data := text.encode(errors="replace")) > self.longest:
+            data, self.cut = data[: self.longest - len(CUT_MARK)] + CUT_MARK.encode(), True
+        return data.decode(errors="ignore")
 
-
-class HostBatch(contextlib.AbstractContextManager):
-    """Episodes that have begun. On leaving it, their processes end and failures are tallied.
-
-    An episode whose `reset` failed shows its group's start, and ends at its first reply.
-    """
-
-    def __init__(
-        self, starts: Sequence[Start], config: EpisodeConfig, split: Split, group_size: int = 1
-    ) -> None:
-        self.episodes = [HostEpisode(x.env, config, random.Random(x.luck)) for x in starts]
-        self._envs = dict.fromkeys(start.env for start in starts)
-        _allow_open_files(len(starts))
-        self._pool = ThreadPoolExecutor(min(env.workers for env in self._envs))
-        try:
-            self.each(lambda episode, start: episode.begin(start, split), starts)
-        except BaseException:
-            self.close()
-            raise
-        for first in range(0, len(starts), group_size):
-            _share_start(self.episodes[first : first + group_size])
-
-    def __exit__(self, error: type | None, *_: object) -> None:
-        self.close()
-        for env in () if error else self._envs:
-            env.tally([episode.failure for episode in self.episodes if episode.env is env])
-
-    def close(self) -> None:
-        """Ends every process."""
-        self._pool.shutdown(cancel_futures=True)
-        for episode in self.episodes:
-            episode.end()
-
-    def each(self, function: Callable[..., Result], *per_row: Iterable[Any]) -> list[Result]:
-        """Calls `function(episode, *its rows)` concurrently."""
-        return list(self._pool.map(function, self.episodes, *per_row))
-
-    @property
-    def messages(self) -> list[str]:
-        """What each episode says next."""
-        return [episode.message for episode in self.episodes]
-
-    @property
-    def done(self) -> np.ndarray:
-        """Whether each episode is over."""
-        return np.array([episode.done for episode in self.episodes])
-
-
-def _share_start(group: list[HostEpisode]) -> None:
-    """A group's first message is run through the model once, so all must have the same."""
-    shown = next((x.observation for x in group if not x.failure), group[0].observation)
-    for episode in group:
-        if episode.observation != shown:
-            cause = "reset gave another observation for the same seed"
-            episode.observation, episode.failure = shown, episode.failure or Failure(cause)
-
-
-def _allow_open_files(count: int) -> None:
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (wanted := count + 1024):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard)
-        )
+    def _tidied(self, observation: Observation) -> str:
+        if not isinstance(observation, str):
+            self.failure = Failure("it gives chat messages, which need rollout.format=chat")
+            return self.observation
+        return unicodedata.normalize("NFC", observation).strip().encode(errors="replace").decode()

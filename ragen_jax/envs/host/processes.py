@@ -16,11 +16,11 @@ from typing import Any
 
 import cloudpickle
 
+from ragen_jax import user_code
 from ragen_jax.envs.host.clock import Clock
 from ragen_jax.envs.host.protocol import Traits
 from ragen_jax.envs.host.secrets import masked, secrets_of
 from ragen_jax.envs.host.server import Failure
-from ragen_jax.envs.own import sendable
 from ragen_jax.errors import InputError, visible
 
 _ROOT = str(Path(__file__).parents[3])
@@ -29,7 +29,7 @@ _PROGRAM = (
     "from ragen_jax.envs.host.server import serve; serve(int(sys.argv[2]))"
 )
 _LONGEST_CAUSE = 1000
-_QUICK = 0.5  # seconds: a call that takes less is never looked at
+_QUICK = 0.5  # seconds between looks at a slow call
 
 _OPEN: "weakref.WeakSet[Server]" = weakref.WeakSet()
 
@@ -62,7 +62,8 @@ class Server:
         if not hasattr(os, "fork"):
             raise InputError("Host environments need Linux or macOS. On Windows, use WSL.")
         try:  # by value, if the class is from a notebook
-            recipe = cloudpickle.dumps((sendable(kind), dict(settings), dict(offered)))
+            arguments = user_code.sendable(kind), dict(settings), dict(offered)
+            recipe = cloudpickle.dumps((user_code.given_among(settings.values()), arguments))
         except Exception as error:
             raise InputError(
                 f"{kind.__name__} cannot be sent to its process ({error}). Open files and "
@@ -81,6 +82,7 @@ class Server:
                 start_new_session=True,  # Ctrl-C is for the trainer
             )
         self.close = weakref.finalize(self, _hang_up, self._control, process)
+        self.process = process.pid
         _OPEN.add(self)
         answer = self._ask((sys.path, recipe))
         if isinstance(answer, Failure):
@@ -149,11 +151,12 @@ class EpisodeProcess:
     def _has_answered(self) -> bool:
         """The limit is passed only when both the wall clock and the episode's own say so."""
         poll, limit = self._connection.poll, self._time_limit
-        if poll(quick := min(_QUICK, limit / 4)):
+        tick = min(_QUICK, limit / 4)
+        if poll(unseen := max(tick, limit / 20)):  # a look goes through all processes
             return True
-        deadline = time.monotonic() + limit - quick
+        deadline = time.monotonic() + limit - unseen
         try:
-            in_time = Clock(self._process, tick=quick).wait(poll, limit - quick)
+            in_time = Clock(self._process, tick=tick).wait(poll, limit - unseen)
         except TimeoutError:
             return False
         return in_time or poll(max(deadline - time.monotonic(), 0))

@@ -6,15 +6,20 @@ Nothing that an episode's process imports may import JAX, which cannot be forked
 import dataclasses
 import inspect
 import math
+import numbers
 import random
 import sys
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ragen_jax.text.messages import Message, as_messages
+
 VALIDATION_ONE_IN = 5
 SPLIT_TRIES = 64  # all miss the validation split less than once in a million
 _VERDICTS = ("success", "won", "is_success")
+_READ_BY_US = (*_VERDICTS, "action_is_valid", "action_is_effective")
+_MOST_METRICS = 64  # of one `info`
 _ALIKE_STARTS = 4  # after that many, a game is taken to have only one
 
 
@@ -36,16 +41,33 @@ class Traits:
     acts_at_random: bool = False
     gives_verdict: bool = False
     logged_info: tuple[str, ...] = ()
+    shows_invalid: bool = False
+    pays_format_penalty: bool = True
+    own_system_prompts: bool = False
+    tool_schemas: tuple[dict[str, Any], ...] = ()
+    finishes: bool = False
+
+
+Observation = str | list[Message]
 
 
 class Step(NamedTuple):
-    observation: str
+    observation: Observation
     reward: float
     done: bool
     success: bool | None  # None if the environment does not say
     valid: bool
     effective: bool
     metrics: dict[str, float]
+
+
+class Ending(NamedTuple):
+    """What an environment makes of a whole episode."""
+
+    reward: float | None = 0.0  # None if it cannot tell, and the episode is then left out
+    success: bool | None = None
+    metrics: Mapping[str, float | str] = {}
+    sample: Any = None  # for `score_batch`, which then gives the real ending
 
 
 def is_for_validation(content: str) -> bool:
@@ -58,22 +80,24 @@ class Player:
 
     def __init__(self, kind: type, settings: Mapping[str, Any], offered: Mapping[str, Any]) -> None:
         """Of the `offered` arguments, the class gets those that it names."""
-        named = inspect.signature(kind).parameters
-        self._env = kind(**settings, **{name: offered[name] for name in offered if name in named})
+        self._env = kind(**settings, **_named_by(kind, offered))
         found = {name: getattr(self._env, name, None) for name in vars(Traits())}
         given = {name: _as_trait(name, value) for name, value in found.items() if value is not None}
         given["acts_at_random"] = hasattr(self._env, "random_action")
-        if "split" in named:
-            given["splits_content"] = False
+        finish = getattr(self._env, "finish", None)  # a game may have a move of that name
+        given["finishes"] = callable(finish) and "messages" in inspect.signature(finish).parameters
+        if "split" in inspect.signature(kind).parameters:
+            given.setdefault("splits_content", False)
         # Upstream RAGEN's environments and Gymnasium's discrete ones take a number for each name.
         owners = self._env, getattr(self._env, "config", None)
         lookup: Any = next(filter(None, (getattr(x, "action_lookup", None) for x in owners)), {})
         self._actions = {str(name).lower(): action for action, name in lookup.items()}
         if names := tuple(map(str, lookup.values())):
             given = {"notation": f"Actions: {', '.join(names)}", "example_actions": names} | given
-        self.traits, self._shown = Traits(**given), ""
+        self.traits = Traits(**given)
+        self._shown: Observation = ""
 
-    def reset(self, seed: int, luck: int, split: str) -> tuple[str, bool]:
+    def reset(self, seed: int, luck: int, split: str) -> tuple[Observation, bool]:
         """The first observation, and whether it is of the wrong split after all tries."""
         redraws, seen = random.Random(seed), set()
         for tries in range(1, SPLIT_TRIES + 1):
@@ -81,16 +105,16 @@ class Player:
             by_name = "seed" in inspect.signature(self._env.reset).parameters
             self._observe(self._env.reset(seed=seed) if by_name else self._env.reset(seed))
             any_will_do = split == "any" or not self.traits.splits_content
-            if fits := any_will_do or is_for_validation(self._shown) == (split == "val"):
+            if fits := any_will_do or is_for_validation(str(self._shown)) == (split == "val"):
                 break
-            seen.add(self._shown)
+            seen.add(str(self._shown))
             if tries >= _ALIKE_STARTS and len(seen) == 1:
                 break
             seed = redraws.getrandbits(31)
         self._reseed(luck)
         return self._shown, not fits
 
-    def load(self, level: str, luck: int) -> tuple[str, bool]:
+    def load(self, level: str, luck: int) -> tuple[Observation, bool]:
         if not hasattr(self._env, "load"):
             raise LookupError(f"{type(self._env).__name__} takes a seed, and no level.")
         self._observe(self._env.load(level))
@@ -104,22 +128,29 @@ class Player:
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise TypeError(f"step returned {result!r:.80}, not (observation, reward, done, info)")
         observation, reward, terminated, *truncated, info = result
-        if not math.isfinite(reward := float(reward)):
-            raise ValueError(f"step returned the reward {reward}")
         self._observe(observation)
         info = info or {}
-        verdict = next((info[name] for name in _VERDICTS if info.get(name) is not None), None)
-        if isinstance(verdict, str | list | tuple | dict):  # any of which would be true
-            raise TypeError(f"step gave the verdict {verdict!r:.60}, and not True or False")
         return Step(
             self._shown,
-            reward,
+            _as_reward("step", reward),
             done=bool(terminated or any(truncated)),
-            success=None if verdict is None else bool(verdict),
+            success=_verdict("step", info),
             valid=bool(info.get("action_is_valid", True)),
             effective=bool(info.get("action_is_effective", self._shown != before)),
-            metrics={name: float(info[name]) for name in self.traits.logged_info if name in info},
+            metrics=self._metrics(info),
         )
+
+    def finish(self, messages: list[Message], offered: Mapping[str, Any]) -> Ending:
+        """Of the `offered` arguments, the environment's `finish` gets those that it names."""
+        result = self._env.finish(messages=messages, **_named_by(self._env.finish, offered))
+        if isinstance(result, Ending):
+            return result
+        reward, info = result if isinstance(result, tuple) else (result, {})
+        reward = _as_reward("finish", 0.0 if reward is None else reward)
+        return Ending(reward, _verdict("finish", info), self._metrics(info))
+
+    def score_batch(self, samples: list[Any], step: int) -> list[Ending]:
+        return self._env.score_batch(samples, step)
 
     def refuses(self, actions: list[str], known: str) -> bool:
         """Whether any of the actions that come after the episode's end is unknown.
@@ -145,9 +176,22 @@ class Player:
         if hasattr(self._env, "close"):
             self._env.close()
 
+    def _metrics(self, info: Mapping[Any, Any]) -> dict[str, float]:
+        """Those of `logged_info` keep their names, and every other number is `info/NAME`."""
+        logged = self.traits.logged_info
+        others = [
+            (f"info/{name}", float(x))
+            for name, x in info.items()
+            if _is_number(x) and name not in (*logged, *_READ_BY_US)
+        ]
+        return {x: float(info[x]) for x in logged if x in info} | dict(others[:_MOST_METRICS])
+
     def _observe(self, observation: Any) -> None:
         if isinstance(observation, tuple) and [type(x) for x in observation[1:]] == [dict]:
             observation = observation[0]
+        if isinstance(observation, list) and all(map(_has_role, observation or [None])):
+            self._shown = as_messages(observation, "the observation")
+            return
         if not isinstance(observation, str) and hasattr(self._env, "render"):
             observation = self._env.render()
         if not isinstance(observation, str):
@@ -160,6 +204,33 @@ class Player:
         inner = getattr(self._env, "unwrapped", self._env)
         if hasattr(inner, "np_random"):
             inner.np_random = sys.modules["numpy"].random.default_rng(luck)
+
+
+def _named_by(function: Any, offered: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: x for k, x in offered.items() if k in inspect.signature(function).parameters}
+
+
+def _has_role(value: Any) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def _is_number(value: Any) -> bool:
+    """NumPy's booleans are no `Real`."""
+    is_flag = getattr(value, "dtype", None) == "bool" and not value.shape
+    return (is_flag or isinstance(value, numbers.Real)) and -1e38 < value < 1e38
+
+
+def _as_reward(method: str, value: Any) -> float:
+    if not math.isfinite(reward := float(value)):
+        raise ValueError(f"{method} returned the reward {reward}")
+    return reward
+
+
+def _verdict(method: str, info: Mapping[str, Any]) -> bool | None:
+    verdict = next((info[name] for name in _VERDICTS if info.get(name) is not None), None)
+    if isinstance(verdict, str | list | tuple | dict):  # any of which would be true
+        raise TypeError(f"{method} gave the verdict {verdict!r:.60}, and not True or False")
+    return None if verdict is None else bool(verdict)
 
 
 def _as_trait(name: str, value: Any) -> Any:

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,11 @@ from ragen_jax.errors import InputError
 MEGABYTE = 2**20
 MOST_OUTPUT, SCRATCH_SIZE, MOST_OPEN_FILES = 16 * MEGABYTE, 64 * MEGABYTE, 256
 SCRATCH = "/scratch"
+# A virtual environment is out of sight in the sandbox, and so is its link to Python or its copy.
+_INTERPRETER = os.path.realpath(sys._base_executable)  # type: ignore[attr-defined]
+PYTHON = [_INTERPRETER, "-I", "-X", "int_max_str_digits=0"]
+# Not the whole prefix, where conda keeps an environment's variables and other environments.
+PYTHON_FILES = [_INTERPRETER, *(f"{sys.base_prefix}/{x}" for x in {"lib", sys.platlibdir})]
 _PATH = "/usr/bin:/bin"
 # Not all of /usr: a conda there keeps its environments' variables, as in /usr/local/conda-meta.
 _SYSTEM = (

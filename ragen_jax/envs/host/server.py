@@ -15,6 +15,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
+from ragen_jax import user_code
 from ragen_jax.envs.host.protocol import Player
 from ragen_jax.errors import InputError
 
@@ -64,7 +65,9 @@ def _make_player(control: Connection) -> Player | None:
     # A random.py that happens to lie in the current folder must not stand in for the library.
     sys.path[:] = sorted(folders, key=lambda folder: os.path.abspath(folder) == os.getcwd())
     try:
-        player = Player(*pickle.loads(recipe))
+        given, arguments = pickle.loads(recipe)
+        user_code.GIVEN.update(given)
+        player = Player(*arguments)
     except (Exception, SystemExit) as error:
         control.send(describe(error))
         return None

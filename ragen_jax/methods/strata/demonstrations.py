@@ -13,7 +13,8 @@ from ragen_jax.envs.base import Demonstration, Environment
 from ragen_jax.envs.config import EpisodeConfig
 from ragen_jax.envs.device_vector import DeviceVectorEnv
 from ragen_jax.envs.episode import EpisodeState, as_answer, as_reply, demonstration
-from ragen_jax.envs.host.episodes import HostBatch, HostEpisode
+from ragen_jax.envs.host.batch import HostBatch
+from ragen_jax.envs.host.episodes import HostEpisode
 from ragen_jax.envs.host_vector import SCRIPTED_BYTES
 from ragen_jax.envs.keys import turn_keys
 from ragen_jax.envs.vector import Script, VectorEnv

@@ -71,7 +71,7 @@ function splitReply(reply) {
 }
 
 function drawTurn(episode, turn) {
-  const { symbols, system } = settingOf(episode), { reasoning, answer } = splitReply(turn.reply);
+  const { symbols, system, tools } = settingOf(episode), { reasoning, answer } = splitReply(turn.reply);
   const pane = (id, title, ...content) => html("div", { id }, html("h4", {}, title), content);
   const state = (message) => drawBoard(message, symbols) ?? html("pre", {}, message);
   const folded = (id, title, text) =>
@@ -80,15 +80,16 @@ function drawTurn(episode, turn) {
   return [
     html("div", { class: "turn" },
       pane("before", "Before", state(turn.message)),
-      pane("after", "After", state(episode.turns[view.turn + 1]?.message ?? episode.last)),
-      pane("reasoning", "Reasoning", reasoning ? html("pre", {}, reasoning) : html("span", { class: "note" }, "none")),
-      pane("actions", "Actions", actions.map((action) => html("bdi", { class: "action" }, action)),
+      pane("after", tools ? "Results" : "After", state(episode.turns[view.turn + 1]?.message ?? episode.last)),
+      pane("reasoning", tools ? "Reply" : "Reasoning", reasoning ? html("pre", {}, reasoning) : html("span", { class: "note" }, "none")),
+      pane("actions", tools ? "Calls" : "Actions", actions.map((action) => html("bdi", { class: "action" }, action)),
         html("div", { class: "note" }, "reward" in turn && `Reward ${short(turn.reward)}`,
           turn.valid === false && html("span", { class: "lost" }, " · invalid reply"),
           turn.flagged && html("span", { class: "lost" }, " · flagged by its own judgment")))),
     folded("reply", "The reply, as written", turn.reply),
     folded("message", "The message, as the model read it", turn.message),
     folded("system", "The system prompt", system),
+    ...(tools ? [folded("tools", "The tools", tools)] : []),
   ];
 }
 

@@ -4,7 +4,6 @@ import os
 import secrets
 import select
 import socket
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,15 +11,10 @@ from ragen_jax.envs.host.clock import Clock
 from ragen_jax.envs.host.deepcoder import answers
 from ragen_jax.envs.host.deepcoder.cases import Call, Check, Exchange
 from ragen_jax.envs.host.deepcoder.problems import Problem
-from ragen_jax.envs.host.sandbox import Sandbox, text_of
+from ragen_jax.envs.host.sandbox import PYTHON, PYTHON_FILES, Sandbox, text_of
 from ragen_jax.errors import InputError
 
 MOST_TIMEOUTS = 3  # after that many, the other tests count as failed
-# A virtual environment is out of sight in the sandbox, and so is its link to Python or its copy.
-_INTERPRETER = os.path.realpath(sys._base_executable)  # type: ignore[attr-defined]
-_PYTHON = [_INTERPRETER, "-I", "-X", "int_max_str_digits=0"]
-# Not the whole prefix, where conda keeps an environment's variables and other environments.
-_READABLE = [_INTERPRETER, *(f"{sys.base_prefix}/{x}" for x in {"lib", sys.platlibdir})]
 _START_SECONDS = 30
 _SESSION_SECONDS = 0.1  # charged for each sandbox, since a program can make every test need one
 _ENDED_WELL, _LEFT_FILES = 1, 2  # the bits of the judge's answer
@@ -33,7 +27,7 @@ class Grader:
 
     def __init__(self, seconds: float, all_seconds: float, megabytes: int, unsafe: bool) -> None:
         self._seconds, self._all_seconds = seconds, all_seconds
-        self._sandbox = Sandbox(_READABLE, megabytes, disabled=unsafe)
+        self._sandbox = Sandbox(PYTHON_FILES, megabytes, disabled=unsafe)
         self._sandbox.check()
         self._judge = Path(__file__).with_name("judge.py").read_text(encoding="utf-8")
         answers.import_lines()  # once, for all episodes
@@ -68,7 +62,7 @@ class Grader:
         """Each test's verdict, None if it ran out of time, and its time; of one test at least."""
         ours, theirs = socket.socketpair()
         kind, descriptor = type(tests[0]).__name__.lower(), theirs.fileno()
-        command = [*_PYTHON, "judge.py", kind, function, str(descriptor)]
+        command = [*PYTHON, "judge.py", kind, function, str(descriptor)]
         files = files | {"judge.py": self._judge}
         limit = max(self._all_seconds, _START_SECONDS)
         with ours, theirs, self._sandbox.start(command, files, limit, None, [descriptor]) as judge:

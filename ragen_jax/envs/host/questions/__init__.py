@@ -1,0 +1,1 @@
+"""A user's rows, reward functions and tools, as TRL takes them."""

@@ -1,0 +1,49 @@
+"""A task that needs a tool: the answer is drawn anew for each episode, and only a call shows it."""
+
+import random
+import re
+from typing import Any
+
+from ragen_jax.envs.host.questions.builtin import exact_match
+from ragen_jax.text.messages import Message
+
+_ROLES = ("Sender", "Courier", "Recipient", "Clerk")
+_NAMES = "Ada Ben Cora Dan Eva Finn Gus Hal Ida Jon Kim Leo Max Ned Pia Tom"
+_LOCKERS = range(10, 50)
+
+
+class Lockers:
+    """An `environment_factory`, as TRL would take it."""
+
+    def reset(self, **row: Any) -> str:
+        names, roles = (
+            random.sample(_NAMES.split(), len(_ROLES)),
+            random.sample(_ROLES, len(_ROLES)),
+        )
+        self._lockers = dict(zip(names, random.sample(_LOCKERS, len(names)), strict=True))
+        self.answer = self._lockers[names[roles.index("Recipient")]]
+        people = "\n".join(f"{role}: {name}" for role, name in zip(roles, names, strict=True))
+        return f"{people}\nWhich locker is the recipient's? Give only its number."
+
+    def find_locker(self, person: str) -> int:
+        """Gives a person's locker.
+
+        Args:
+            person: A name.
+        """
+        if person not in self._lockers:
+            raise LookupError("nobody has that name")
+        return self._lockers[person]
+
+
+def right_locker(completions: list[Any], environments: list[Lockers], **_: Any) -> list[Any]:
+    """1 for the recipient's number."""
+    return exact_match(completions, [x.answer for x in environments])
+
+
+def ask_about_anyone(messages: list[Message], rng: random.Random) -> Any:
+    """For the warm start: it looks up one of the four people at random, and repeats the result."""
+    if messages[-1]["role"] == "tool":
+        return messages[-1]["content"]
+    person = rng.choice(re.findall(r": (\w+)", messages[-1]["content"]))
+    return {"name": "find_locker", "arguments": {"person": person}}

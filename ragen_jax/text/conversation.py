@@ -1,0 +1,145 @@
+"""The chat format's ids: messages of any role, as the model's own template lays them out.
+
+Earlier turns are never rendered again. A turn's ids are what the template puts between the end
+of one reply and the start of the next.
+"""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ragen_jax.errors import InputError
+from ragen_jax.text import chat
+from ragen_jax.text.messages import Message, Preamble, parsed, unpack
+from ragen_jax.text.tokenizer import Tokenizer
+
+_BREAK = "\ufdd0"  # a noncharacter, at which a text is cut before it is encoded
+_ASKED = {"role": "user", "content": chat.USER_MARK}
+
+
+@dataclass(frozen=True)
+class ChatEncoder:
+    """It runs on the host. `thinks` is the template's `enable_thinking`."""
+
+    tokenizer: Tokenizer
+    thinks: bool
+
+    def prefix(self, preamble: Preamble) -> list[int]:
+        """The ids that every chat with this preamble begins with."""
+        systems = ["", "A", "1"] if preamble.system is None else [preamble.system]
+        heads = [[{"role": "system", "content": x}] if x else [] for x in systems]
+        chats = [[*head, {"role": "user", "content": text}] for head in heads for text in "A1"]
+        if preamble.tools and self.render(chats[0], preamble) == self.render(chats[0], Preamble()):
+            raise InputError(
+                "The model's chat template does not show tools. Set model.chat_template=tools for "
+                "one that does, or give it a file of your own."
+            )
+        each = [self._encode(self.render(messages, preamble)) for messages in chats]
+        common = each[0][: _shared_length(each)]
+        # The last token may merge with a message's first characters.
+        return common if not common or common[-1] in self._added else common[:-1]
+
+    def opening(self, messages: Sequence[Message], preamble: Preamble) -> list[int]:
+        """From the start of the chat to its first reply."""
+        return self._encode(self.render(messages, preamble))
+
+    def later(self, messages: Sequence[Message]) -> list[int]:
+        """From after a reply's end-of-turn token to the next reply."""
+        return self._encode(self.render(messages, None))[1:]
+
+    def turn(self, packed: str) -> list[int] | None:
+        """Of what `pack` gave, less the `prefix`. None if that was cut short."""
+        messages, preamble = unpack(packed)
+        if not messages:
+            return None
+        if not preamble:
+            return self.later(messages)
+        ids, prefix = self.opening(messages, preamble), self._prefix_of(preamble)
+        if ids[: len(prefix)] != prefix:
+            raise InputError(
+                f"The chat template does not begin {messages!r:.200} as it begins other chats. "
+                "After any system prompt, a chat must start with a user's message."
+            )
+        return ids[len(prefix) :]
+
+    def reply(self, text: str) -> list[int]:
+        """A demonstration as the model would sample it, with any calls in its own syntax."""
+        message = parsed(text)
+        return self.written(message if "tool_calls" in message else {"content": text})
+
+    def written(self, message: Message) -> list[int]:
+        """An assistant's message, through its end-of-turn token."""
+        if not message.get("tool_calls"):
+            return [*self.tokenizer.encode_plain(message["content"]), self.end]
+        before = self.render([_ASKED], Preamble())
+        whole = self._rendered([_ASKED, self._defused(message)], add_generation_prompt=False)
+        ids = self._encode(whole[_shared_length([before, whole]) :])
+        return [*ids[: ids.index(self.end) if self.end in ids else None], self.end]
+
+    def render(self, messages: Sequence[Message], preamble: Preamble | None) -> str:
+        """The text of `opening`, or without a preamble that of `later`."""
+        messages = self._defused(messages)
+        if preamble:
+            if not self._has_system_role:
+                messages = _without_system(messages)
+            return self._rendered(messages, tools=list(preamble.tools) or None)
+        # The reply has no think block and is not the last message, so no template rewrites it.
+        answered = [_ASKED, {"role": "assistant", "content": chat.REPLY_MARK}]
+        return self._rendered([*answered, *messages]).partition(chat.REPLY_MARK)[2].lstrip()
+
+    @functools.cached_property
+    def end(self) -> int:
+        """The token that ends a reply."""
+        return chat.after_reply_ids(self.tokenizer)[0]
+
+    def _rendered(self, messages: Sequence[Message], **options: Any) -> str:
+        options = {"add_generation_prompt": True, "enable_thinking": self.thinks} | options
+        return self.tokenizer.render_chat(messages, **options)
+
+    def _defused(self, value: Any) -> Any:
+        """With a break inside each control token, so that it is encoded as the text that it is."""
+        if isinstance(value, str):
+            return self._control.sub(rf"\1{_BREAK}", value)
+        if isinstance(value, dict):
+            return {self._defused(key): self._defused(x) for key, x in value.items()}
+        return list(map(self._defused, value)) if isinstance(value, list | tuple) else value
+
+    def _encode(self, text: str) -> list[int]:
+        return [id_ for piece in text.split(_BREAK) for id_ in self.tokenizer.encode(piece)]
+
+    def _prefix_of(self, preamble: Preamble) -> list[int]:
+        if (name := repr(preamble)) not in self._prefixes:
+            self._prefixes[name] = self.prefix(preamble)
+        return self._prefixes[name]
+
+    @functools.cached_property
+    def _prefixes(self) -> dict[str, list[int]]:
+        return {}
+
+    @functools.cached_property
+    def _added(self) -> dict[int, Any]:
+        return self.tokenizer.backend.get_added_tokens_decoder()
+
+    @functools.cached_property
+    def _control(self) -> re.Pattern[str]:
+        """Tags such as Qwen's <tool_response> steer a model too, though they are not special."""
+        tokens = [x.content for x in self._added.values() if x.special or x.content[0] in "<["]
+        return re.compile(f"(?={'|'.join(map(re.escape, tokens))})(.)", re.DOTALL)
+
+    @functools.cached_property
+    def _has_system_role(self) -> bool:
+        return chat.has_system_role(self.tokenizer)
+
+
+def _shared_length(sequences: Sequence[Sequence]) -> int:
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((at for at, x in columns if len(set(x)) > 1), min(map(len, sequences)))
+
+
+def _without_system(messages: Sequence[Message]) -> list[Message]:
+    first, *rest = messages
+    if first["role"] != "system" or not rest:
+        return [first, *rest]
+    return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
