@@ -146,7 +146,7 @@ class Registry(Generic[Traits]):
                 return found.name
         name = getattr(function, "__name__", type(function).__name__)
         if name in self._registered and name not in self._builtin:
-            name += f"#{sum(plain_name(x) == name for x in self._registered) + 1}"
+            name += f"#{sum(user_code.plain_name(x) == name for x in self._registered) + 1}"
         self.register(name, **vars(self._traits_of(function)))(function)
         return name
 
@@ -172,11 +172,6 @@ class Registry(Generic[Traits]):
 def names_in(value: str | Sequence[str]) -> list[str]:
     """Of a setting that takes one function, or of one that takes several."""
     return [value] if isinstance(value, str) else list(value)
-
-
-def plain_name(name: str) -> str:
-    """Of a function, less its file or module and any number that `name_of` gave it."""
-    return name.rpartition(":")[2].partition("#")[0]
 
 
 def _is_function(value: Any) -> bool:

@@ -31,17 +31,23 @@ def sendable(thing: Any) -> object:
 
 
 def reference_to(thing: Any) -> str:
-    """A name that `load` takes in this process, and in others if they can import it."""
-    named = getattr(thing, "func", thing)  # a partial
-    module, name = (
-        getattr(named, "__module__", ""),
-        getattr(named, "__name__", type(named).__name__),
-    )
-    plain = reference = f"{FILES.get(module, module)}:{name}"
-    count = 1
+    """A name that `load` takes in this process, and in others if they can import it.
+
+    What a module does not hold by that name, such as a partial or a lambda, gets a number too.
+    """
+    named = getattr(thing, "func", thing)
+    module = getattr(named, "__module__", "")
+    name = getattr(named, "__name__", type(named).__name__)
+    plain, count = f"{FILES.get(module, module)}:{name}", 1
+    reference = plain if getattr(sys.modules.get(module), name, None) is thing else f"{plain}#1"
     while GIVEN.setdefault(reference, thing) is not thing:
         reference = f"{plain}#{(count := count + 1)}"
     return reference
+
+
+def plain_name(name: str) -> str:
+    """Of a function, less its file or module and any number that it was given."""
+    return name.rpartition(":")[2].partition("#")[0]
 
 
 def given_among(settings: Iterable[Any]) -> dict[str, object]:
@@ -65,6 +71,11 @@ def load(reference: str, kind: str, fits: Callable[[Any], bool]) -> Any:
     source, _, name = anchored(reference).rpartition(":")
     if not source:
         raise InputError(f"The {kind} {reference!r} must be named as in mine.py:{name or 'name'}.")
+    if "#" in name or (source == "__main__" and not hasattr(sys.modules[source], name)):
+        raise InputError(
+            f"The {kind} {plain_name(name)} was passed by a program, and no file has it. Pass it "
+            "again, or name it as FILE.py:NAME."
+        )
     path, is_file = Path(source), source.endswith(".py")
     if is_file and not path.is_file():
         raise InputError(f"The {kind} {reference} needs the file {path}, which is missing.")

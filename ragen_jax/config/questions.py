@@ -36,10 +36,13 @@ def as_setting(name: str, value: Any) -> Any:
             user_code.reference_to(x) if callable(x) else user_code.anchored(str(x)) for x in parts
         )
     if field == "success" and callable(value):
-        return user_code.reference_to(value).rpartition(":")[2].partition("#")[0].strip("<>")
+        return user_code.plain_name(user_code.reference_to(value))
     if field == "reward_weights" and not isinstance(value, str):
         return ",".join(map(str, value if is_several else [value]))
     if name.endswith(DATA_SETTINGS) and is_several:
+        if isinstance(value, Mapping) or hasattr(value, "columns"):  # which would give their names
+            kind = type(value).__name__
+            raise InputError(f"Setting {name} is a {kind}, but must be a list with a dict a row.")
         rows = list(value)
         return rows if all(isinstance(x, str | os.PathLike) for x in rows) else saved_rows(rows)
     return value

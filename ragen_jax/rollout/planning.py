@@ -94,8 +94,9 @@ def plan_budget(
     before, after = int(codec.before_reply.length), int(codec.after_reply.length)
 
     def size_of(message: str) -> int:
-        ids = codec.chat.turn(message) if codec.chat else tokenizer.encode_plain(message)
-        return max_context if ids is None else len(ids) + before
+        if codec.chat:
+            return len(codec.chat.turn(message, envs.message_capacity))
+        return len(tokenizer.encode_plain(message)) + before
 
     sizes = [list(map(size_of, one)) for one in found.messages]
     system_prefixes = (codec.system_prefixes.length + prefix_tokens).tolist()

@@ -33,7 +33,7 @@ from ragen_jax.text.span import (
 )
 from ragen_jax.text.tokenizer import Tokenizer
 
-Encoder = Callable[[str], list[int] | None]  # None stands for more ids than there is room for
+Encoder = Callable[[str], list[int]]
 
 
 @struct.dataclass
@@ -60,11 +60,11 @@ class Codec:
         """The ids of each row of text, at the same capacity. Special tokens stay text."""
         if self.tables is not None:
             return bpe.encode(self.tables, self.spellings, text)
-        return _called_back(self._host_encoder, text)
+        return _called_back(self._host_encoder(text.capacity), text)
 
     def encode_on_host(self, text: Text) -> Tokens:
         """The same outside a compiled program, for a codec without tables."""
-        return _encode_rows(self._host_encoder, text)
+        return _encode_rows(self._host_encoder(text.capacity), text)
 
     def encode_turns(self, text: Text) -> Tokens:
         """The same for `[episode, turn]` text."""
@@ -79,10 +79,12 @@ class Codec:
             return ids
         return concatenate([ids, cut(self.after_reply, 0, jnp.minimum(text.length, 1), 1)])
 
-    @property
-    def _host_encoder(self) -> Encoder:
+    def _host_encoder(self, capacity: int) -> Encoder:
+        """A packed message has more room than any context, so one that fills it ends there."""
         assert self.host_tokenizer is not None
-        return self.chat.turn if self.chat else functools.partial(_in_message, self.host_tokenizer)
+        if self.chat:
+            return functools.partial(self.chat.turn, most=capacity)
+        return functools.partial(_in_message, self.host_tokenizer)
 
     def decode(self, tokens: Tokens) -> Text:
         """The bytes of each row of ids. Special tokens and padded ids give nothing."""
@@ -192,12 +194,11 @@ def _called_back(encode: Encoder, text: Text) -> Tokens:
 
 
 def _encode_rows(encode: Encoder, text: Text) -> Tokens:
-    """A message's capacity is more than any context, so one that fills it ends its episode."""
     data, lengths = np.zeros(text.data.shape, np.int32), np.zeros(len(text.data), np.int32)
-    messages = as_strings(text)
-    found = {message: encode(message) if message else [] for message in set(messages)}
-    for index, ids in enumerate(map(found.get, messages)):
-        ids = [0] * text.capacity if ids is None else ids[: text.capacity]
+    encode = functools.cache(encode)  # a group's rows often say the same
+    for index, message in enumerate(as_strings(text)):
+        if len(ids := encode(message) if message else []) > text.capacity:
+            raise InputError(f"The message {message!r} has more tokens than {text.capacity} bytes.")
         data[index, : len(ids)], lengths[index] = ids, len(ids)
     return Tokens(data, lengths)  # type: ignore[arg-type]
 

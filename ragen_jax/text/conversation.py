@@ -49,20 +49,20 @@ class ChatEncoder:
         """From after a reply's end-of-turn token to the next reply."""
         return self._encode(self.render(messages, None))[1:]
 
-    def turn(self, packed: str) -> list[int] | None:
-        """Of what `pack` gave, less the `prefix`. None if that was cut short."""
+    def turn(self, packed: str, most: int) -> list[int]:
+        """Of what `pack` gave, less the `prefix`. One that was cut short fills the `most` ids."""
         messages, preamble = unpack(packed)
         if not messages:
-            return None
+            return [self.end] * most
         if not preamble:
-            return self.later(messages)
+            return self.later(messages)[:most]
         ids, prefix = self.opening(messages, preamble), self._prefix_of(preamble)
         if ids[: len(prefix)] != prefix:
             raise InputError(
                 f"The chat template does not begin {messages!r:.200} as it begins other chats. "
                 "After any system prompt, a chat must start with a user's message."
             )
-        return ids[len(prefix) :]
+        return ids[len(prefix) :][:most]
 
     def reply(self, text: str) -> list[int]:
         """A demonstration as the model would sample it, with any calls in its own syntax."""

@@ -14,11 +14,12 @@ from ragen_jax.config.loading import apply, flatten, same_class
 from ragen_jax.config.stored import from_stored
 from ragen_jax.envs.host.secrets import is_hidden
 from ragen_jax.errors import InputError
-from ragen_jax.extensions import REGISTRIES, names_in, plain_name
+from ragen_jax.extensions import REGISTRIES, names_in
 from ragen_jax.runs.checkpoints import saved_steps
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import VALIDATION_SET, Record, is_validation, read_metrics
 from ragen_jax.training.sources import Digests, find_digests, of_tags, validation_set
+from ragen_jax.user_code import plain_name
 
 # What a resumed run may change: none of it alters what is being optimised.
 _FREE_ON_RESUME = (

@@ -78,11 +78,7 @@ def find_digests(settings: Mapping[str, Any], may_import: bool = True) -> Digest
         if name.endswith(".type"):
             found[name] = _of_class(value, may_import) if ":" in value else ""
         elif code := code_in(name, settings):
-            own = (code_of(user_code.load(x, "function", callable)) for x in code if may_import)
-            found[name] = (
-                digest([*(x.rpartition(":")[2] for x in listed(value)), *map(list, own)])
-                * may_import
-            )
+            found[name] = _of_code(listed(value), code) if may_import else ""
         elif isinstance(value, str) and value:
             found[name] = _of_setting(name, value)
     return {name: x for name, x in found.items() if x}
@@ -119,6 +115,11 @@ def _of_functions(setting: str, value: Any) -> str:
         REGISTRIES[setting].get(x) for x in names_in(value) if not REGISTRIES[setting].is_builtin(x)
     ]
     return digest([[repr(x.traits), *code_of(x.function)] for x in chosen]) if chosen else ""
+
+
+def _of_code(names: list[str], own: list[str]) -> str:
+    parts = [list(code_of(user_code.load(x, "function", callable))) for x in own]
+    return digest([*map(user_code.plain_name, names), *parts])
 
 
 def _of_class(kind: str, may_import: bool) -> str:

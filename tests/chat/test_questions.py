@@ -1,11 +1,13 @@
 """The type `questions`, played with written replies. All rewards are worked by hand."""
 
+import functools
 import json
 from pathlib import Path
 
 import pytest
 
 import ragen_jax
+from ragen_jax import user_code
 from ragen_jax.build import build_envs
 from ragen_jax.config.loading import flatten
 from ragen_jax.config.stored import from_stored, make_playable
@@ -143,6 +145,7 @@ def test_python_runs_in_the_sandbox(tmp_path):
         ({"data": [{"question": "Why?"}]}, "line 1: the field prompt is missing.*has question"),
         ({"data": [{"prompt": [{"role": "assistant", "content": "Hi"}]}]}, "has the roles assis"),
         ({"data": [{"prompt": "Hi", "tags": {1}}]}, "Row 0 of the data cannot be used"),
+        ({"data": {"prompt": ["Hi"]}}, "is a dict, but must be a list with a dict a row"),
         ({"more": {"rollout.format": "ragen"}}, "must be auto or chat"),
     ],
 )
@@ -167,6 +170,19 @@ def test_built_in_rewards(name, label, right, wrong):
     expected = [1] * len(right) + [0] * (len(wrong) + 1)
     assert REWARDS[name](replies, [label] * len(replies)) == expected
     assert REWARDS[name](right[:1], [None]) == [None]
+
+
+def test_a_function_that_no_file_holds_is_never_taken_for_another(monkeypatch):
+    stored = flatten(configured(reward=functools.partial(mine.only_with_bonus, bonus=[1])))
+    monkeypatch.setattr(user_code, "GIVEN", {})  # as in another process
+    with pytest.raises(ragen_jax.InputError, match="only_with_bonus was passed by a program"):
+        build_envs(from_stored(stored), "eval")
+
+
+def test_an_episode_that_no_reward_applies_to_is_left_out():
+    rows = [row | {"bonus": row["id"] or None} for row in ROWS]
+    played, _ = play(configured(rows, reward=mine.only_with_bonus), ["1"], ["2"])
+    assert [x.ending.get("error") for x in played] == ["no reward function applies", None]
 
 
 def test_a_stored_run_knows_its_code(tmp_path):

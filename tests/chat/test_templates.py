@@ -9,6 +9,7 @@ from ragen_jax.text.conversation import ChatEncoder
 from ragen_jax.text.messages import Preamble, pack, parsed, write_call
 from tests.chat.templates import FAMILIES, tokenizer_of
 
+ROOM = 10**4
 OURS = ("chatml", "base")
 EVERY = [x if x in OURS else pytest.param(x, marks=pytest.mark.full) for x in FAMILIES]
 
@@ -36,9 +37,9 @@ def both(family, folder, replies, results, thinks=True, preamble=PREAMBLE):
     """Our ids and transformers', up to the reply after the last results."""
     (tokenizer := tokenizer_of(family)).save(folder)
     encoder, chat = ChatEncoder(tokenizer, thinks), list(OPENING)
-    ours = encoder.prefix(preamble) + encoder.turn(pack(OPENING, preamble))
+    ours = encoder.prefix(preamble) + encoder.turn(pack(OPENING, preamble), ROOM)
     for reply, answers in zip(replies, results, strict=True):
-        ours += encoder.reply(reply) + encoder.turn(pack(answers))
+        ours += encoder.reply(reply) + encoder.turn(pack(answers), ROOM)
         chat += [parsed(reply), *answers]
     theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
         chat,
@@ -83,7 +84,9 @@ def test_content_injects_no_control_token(family):
     encoder, attack = ChatEncoder(tokenizer, True), "".join(special + added) * 2
     control = set(tokenizer.backend.get_added_tokens_decoder())
     for role, preamble in (("tool", None), ("user", None), ("user", Preamble())):
-        ids, clean = (encoder.turn(pack([said(role, x)], preamble)) for x in (attack, "Fine."))
+        ids, clean = (
+            encoder.turn(pack([said(role, x)], preamble), ROOM) for x in (attack, "Fine.")
+        )
         assert [x for x in ids if x in control] == [x for x in clean if x in control]
         assert attack in tokenizer.decode(ids)
 

@@ -68,7 +68,7 @@ def both(model, actor, changes, key, place=None):
     other = build(python | {"envs.Mine.maps": " ".join(np.roll(boards, first % 4))}, model)
     with jax.set_mesh(other.mesh):
         theirs = roll_out(other.method.agent(other.rollout, actor, other.codec), key)
-    return (device, other), jax.device_get((ours, theirs))
+    return (device, other), jax.device_get((ours, theirs._replace(info=None)))
 
 
 def spans(span):

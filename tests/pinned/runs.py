@@ -108,7 +108,9 @@ def measure(name, changes=()):
     with jax.set_mesh(experiment.mesh):
         play = roll_out if experiment.rollout.envs.on_host else _roll_out
         played = play(agent, jax.random.key(7))
-        advantages, gradients = jax.device_get(_learn(experiment.step, state, frozen, played))
+        advantages, gradients = jax.device_get(
+            _learn(experiment.step, state, frozen, played._replace(info=None))
+        )
     played = jax.device_get(played)
     texts = [*played.dialogue, *(x.tokens for x in played.extras or () if x)]
     return {

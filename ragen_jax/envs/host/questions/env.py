@@ -159,7 +159,7 @@ class Questions(TaskSet[Question]):
         rewards: list[Reward] = []
         for name, weight in zip(names, weights, strict=True):
             function = builtin.REWARDS.get(name) or _load(name, "reward function")
-            name = name.rpartition(":")[2].partition("#")[0].strip("<>")
+            name = user_code.plain_name(name)
             count = sum(x.name.partition("#")[0] == name for x in rewards)
             rewards.append(Reward(name + f"#{count + 1}" * bool(count), function, weight))
         if "maths" in names:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ragen_jax.envs.host.protocol import Ending
 from ragen_jax.errors import InputError
 
+_LARGEST = 1e30  # well within float32
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
@@ -53,7 +54,12 @@ def score(
 
     def log_extra(column: str, values: Sequence[Any]) -> None:
         for own, value in zip(metrics, values, strict=True):
-            own[f"extra/{column}"] = value if isinstance(value, int | float) else str(value)
+            is_number = isinstance(value, int | float) and abs(value) < _LARGEST
+            own[f"extra/{column}"] = value if is_number else str(value)
+
+    def log_metric(name: str, value: float) -> None:
+        if abs(value) < _LARGEST:
+            logged[f"info/{name}"].append(float(value))
 
     offered = {name: [x.columns[name] for x in samples] for name in samples[0].columns} | {
         "prompts": [x.prompt for x in samples],
@@ -61,7 +67,7 @@ def score(
         "completion_ids": [x.completion_ids for x in samples],
         "trainer_state": SimpleNamespace(global_step=step),
         "log_extra": log_extra,
-        "log_metric": lambda name, value: logged[f"info/{name}"].append(float(value)),
+        "log_metric": log_metric,
         **more,
     }
     table = [_checked(x, wait_for(_call(x.function, offered)), len(samples)) for x in rewards]
@@ -97,7 +103,7 @@ def _checked(reward: Reward, result: Any, count: int) -> list[float | None]:
             "completion(s)."
         )
     for value in values:
-        if value is not None and (not hasattr(value, "__float__") or abs(float(value)) > 1e30):
+        if value is not None and (not hasattr(value, "__float__") or abs(float(value)) > _LARGEST):
             raise InputError(
                 f"the reward function {reward.name} gave {value!r:.60}, which is neither a finite "
                 "number nor None."
