@@ -19,12 +19,12 @@ TUNED = {
         "strata.max_judgment": 24,
         "strata.min_std": 0.5,
         "train.minibatch": 32,
-        "train.steps": 120,
-        "optimizer.actor_rate": 1e-3,
-        "optimizer.decay_steps": 150,
-        "train.eval_every": 30,
+        "train.steps": 300,
+        "optimizer.actor_rate": 3.5e-4,  # at 1e-3, noise wears the stated facts away
+        "optimizer.decay_steps": 400,
+        "train.eval_every": 50,
         "warm_start.episodes": 12,
-        "warm_start.steps": 1200,  # with 400, the facts that it states are wrong
+        "warm_start.steps": 3000,  # with 1,200, half of the facts that it states are wrong
     },
     "smollm2-135m": {"rollout.max_context": 3000, "strata.max_judgment": 48},
 }

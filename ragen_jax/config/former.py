@@ -22,7 +22,7 @@ _CHANGED_IN_STARPO = {
     "algorithm.kl_estimator": ("k3", "k1"),
     "algorithm.kl_in": ("loss", "reward"),
 }
-# By the start of a preset's name: the values that any of its variants had for a retuned setting.
+# The values that a retuned setting had, by the start of a preset's name and perhaps a variant.
 _RETUNED: dict[str, dict[str, tuple]] = {
     "sokoban": {
         "train.groups": (16,),
@@ -31,6 +31,27 @@ _RETUNED: dict[str, dict[str, tuple]] = {
         "train.eval_every": (100,),
         "optimizer.decay_steps": (600,),
         "algorithm.entropy_coef": (0.0,),
+    },
+    "frozen_lake:smollm2-135m": {
+        "envs.CoordFrozenLake.observation_format": ("grid_coord",),
+        "model.remat": ("none",),
+        "warm_start.actions": ("auto",),
+        "warm_start.steps": (400,),
+        "warm_start.learning_rate": (1e-5,),
+        "rollout.enable_think": (False,),
+        "rollout.max_turns": (5,),
+        "rollout.max_reply": (12,),
+        "rollout.max_context": (1024,),
+        "train.micro_batch": (2,),
+        "train.micro_batch_tokens": (0,),
+        "train.steps": (20,),
+        "train.eval_every": (10,),
+        "train.save_every": (50,),
+        "eval.groups": (64,),
+        "eval.batch": (32,),
+        "algorithm.entropy_coef": (0.001,),
+        "optimizer.actor_rate": (2e-5,),
+        "diagnostics.collapse_every": (5,),
     },
     "strata_": {
         "strata.encoder": ("",),
@@ -42,6 +63,8 @@ _RETUNED: dict[str, dict[str, tuple]] = {
     "strata_large_lake": {
         "strata.min_std": (0.0,),
         "train.steps": (60,),
+        "warm_start.steps": (1200,),
+        "optimizer.actor_rate": (1e-3,),
         "train.eval_every": (10,),
         "eval.groups": (256,),
         "optimizer.decay_steps": (80,),
@@ -63,7 +86,11 @@ def own_settings(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any
         """And not what a user's file or program asks for."""
         return origins.get(name, "").startswith(PRESET) or now[name] == defaults[name]
 
-    for preset, former in _RETUNED.items():
-        if any(origin.startswith(f"{PRESET} {preset}") for origin in origins.values()):
+    def is_from(source: str) -> bool:
+        return any(origin.startswith(source) for origin in origins.values())
+
+    for name, former in _RETUNED.items():
+        preset, _, variant = name.partition(":")
+        if is_from(f"{PRESET} {preset}") and is_from(f"variant {variant}"):
             names += [k for k, old in former.items() if now[k] != stored[k] in old and is_ours(k)]
     return {name: stored[name] for name in names if origins.get(name) != FLAG}
