@@ -19,7 +19,7 @@ TASK = {
 
 TUNED = {
     "builtin": {
-        "rollout.max_reply": 20,
+        "rollout.max_reply": 28,
         "rollout.max_context": 200,
         "warm_start.steps": 800,
         "warm_start.episodes": 16,
@@ -34,7 +34,7 @@ TUNED = {
     "smollm2-135m": {
         "model.chat_template": "tools",
         "model.remat": "elementwise",
-        "rollout.max_reply": 32,
+        "rollout.max_reply": 40,
         "rollout.max_context": 280,
         "warm_start.actions": "naive",
         "warm_start.steps": 30,

@@ -85,9 +85,12 @@ def load_policy(source: _Path, settings: _Settings = None, *, step: int | str = 
     keep_compiled_programs()
     is_run = (folder := RunFolder(os.fspath(source))).holds_run() or step != "latest"
     config = session.stored_config(folder) if is_run else default_config()
-    validate_each(with_settings(config, settings, "eval").config)
-    if is_run:
-        return Policy(config, open_checkpoint(folder, str(step)))
+    validate_each((chosen := with_settings(config, settings, "eval")).config)
+    if is_run:  # which holds the template that it was trained with
+        model = open_checkpoint(folder, str(step))
+        return Policy(
+            config, model.under(config) if "model.chat_template" in chosen.typed else model
+        )
     return Policy(config, open_model(os.fspath(source), config.model.revision).under(config))
 
 

@@ -18,9 +18,14 @@ def is_of_questions(name: str, settings: Mapping[str, Any]) -> bool:
     return name.startswith("envs.") and settings.get(f"{name.rpartition('.')[0]}.type") == TYPE
 
 
+def may_name_code(name: str) -> bool:
+    """Whether this setting would name code under that type."""
+    return name.startswith("envs.") and name.rpartition(".")[2] in CODE_SETTINGS
+
+
 def code_in(name: str, settings: Mapping[str, Any]) -> list[str]:
     """The user's functions and classes that this setting names, if it is such a one."""
-    names_code = is_of_questions(name, settings) and name.rpartition(".")[2] in CODE_SETTINGS
+    names_code = is_of_questions(name, settings) and may_name_code(name)
     return [x for x in listed(settings[name]) if ":" in x] if names_code else []
 
 

@@ -1,7 +1,9 @@
 """Settings as a run keeps them: from every earlier format, and with what must be given anew."""
 
 import os
+import site
 import sys
+import sysconfig
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from ragen_jax import user_code
 from ragen_jax.config.defaults import REMOVED, default_config
 from ragen_jax.config.dotted import nested
 from ragen_jax.config.loading import apply, flatten, set_tag
@@ -21,6 +24,7 @@ from ragen_jax.errors import InputError
 UNSANDBOXED = ".run_without_sandbox"
 # What a run that lacks the setting was trained with, where that is not today's default.
 _FORMAT_1 = {"rollout.actions_left": "budget", "strata.min_std": 0.0}
+_OUR_TASK = "ragen_jax.envs.host.questions.lockers"
 _RUN_AS_CODE = (".type", ".id", ".program", ".project")
 
 
@@ -75,6 +79,11 @@ def make_playable(config: ConfigDict, folder: Path, given: Collection[str]) -> N
                 f"{name} is {value!r}, which is code that came with the run's folder. If you "
                 f"trust it, name it yourself: --config.{name}=..."
             )
+        elif library := next(filter(_is_of_a_library, code_in(name, settings)), None):
+            raise InputError(
+                f"{name} names {library}, which the run's rows or its model could make do "
+                f"anything. If you trust the run, name it yourself: --config.{name}=..."
+            )
     for tag in config.eval.tags:
         own = config.envs.get(tag, {})
         for name in [name for name in own if own[name] == HIDDEN]:
@@ -84,6 +93,19 @@ def make_playable(config: ConfigDict, folder: Path, given: Collection[str]) -> N
                 "its class's default unless you give it.",
                 stacklevel=2,
             )
+
+
+def _is_of_a_library(reference: str) -> bool:
+    """And not of the user's own file. Such code, as `subprocess`'s does, obeys its arguments."""
+    source = reference.rpartition(":")[0]
+    if reference in user_code.GIVEN or source == _OUR_TASK:
+        return False
+    package = "" if source.endswith(".py") else source.partition(".")[0]
+    folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    return package in (*sys.stdlib_module_names, "ragen_jax") or any(
+        _is_within(".type", reference, Path(x).resolve())
+        for x in (*folders, Path(user_code.__file__).parent)
+    )
 
 
 def _is_within(name: str, value: str, folder: Path) -> bool:

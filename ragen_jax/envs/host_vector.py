@@ -138,7 +138,7 @@ class HostVectorEnv(VectorEnv[HostBatch]):
         return [
             {name: x.measures[name] for name in x.env.traits.logged_info}
             | x.info
-            | {"success": x.success if x.env.gives_verdict else None, "num_actions": x.num_actions}
+            | {"success": x.verdict, "num_actions": x.num_actions}
             | ({"error": x.failure.cause} if x.failure else {})
             | ({"error": "no reward function applies"} if x.ending.reward is None else {})
             for x in episodes.episodes

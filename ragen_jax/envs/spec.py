@@ -61,6 +61,12 @@ class EnvSpec:
         """Whether the environment says what is a success. Without that there is no such figure."""
         return not self.on_host or self.host_env.gives_verdict
 
+    def verdict(self, success: bool | None) -> bool | None:
+        """Of an episode, once all are played. One that ended before the first verdict has lost."""
+        if self.on_host and self.host_env.traits.gives_verdict:
+            return success
+        return bool(success) if self.gives_verdict else None
+
     @property
     def has_solver(self) -> bool:
         """Whether the environment has a solver for states of this size."""

@@ -1,5 +1,6 @@
 """Played episodes as plain data. Metrics, files and the report are all made from these."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +42,11 @@ class Episode(NamedTuple):
         """Whether its outcome is the policy's doing."""
         return not (self.metrics.get("env_failed") or self.metrics.get("too_long"))
 
+    @property
+    def judged(self) -> bool:
+        """Whether it counts in a success rate."""
+        return self.counted and self.metrics["success"] is not None
+
 
 def read_episodes(
     trajectories: Trajectories,
@@ -62,11 +68,12 @@ def read_episodes(
         planned = method.annotate(one, history, lambda tokens: spelt(tokens, tokenizer))
         tokens = int(one.dialogue.replies.length.sum())
         metrics: dict[str, Any] = {name: rounded(x) for name, x in (one.measures or {}).items()}
+        success = None if math.isnan(metrics.get("success", 0)) else bool(one.success)
         metrics |= one.info or {}
         metrics |= {
             "tag": spec.tag,
             "start": f"{one.turns.state_hashes[0]:08x}",
-            "success": bool(one.success) if spec.gives_verdict else None,
+            "success": spec.verdict(success),
             **totals(history),
             "num_actions": int(one.num_actions),
             "entropy": rounded(one.turns.entropies.sum() / max(tokens, 1)),

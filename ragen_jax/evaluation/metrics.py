@@ -31,12 +31,12 @@ def summarize(episodes: Sequence[Episode], measures: Sequence[str] = ()) -> dict
         return sum(turn[result] for turn in turns) / max(len(turns), 1)
 
     found = {"num_actions": mean_of(counted, "num_actions")}
-    if counted[0].metrics["success"] is not None:
-        wins, tries = _tally(counted, [episode.group_id for episode in counted])
+    if judged := [episode for episode in counted if episode.judged]:
+        wins, tries = _tally(judged, [episode.group_id for episode in judged])
         size = int(tries.max())
         sizes = sorted({size, *(2**power for power in range(size.bit_length()))})
         passes = {f"pass@{k}": pass_at(k, wins, tries) for k in sizes}
-        found = {"success": mean_of(counted, "success"), **found, **passes}
+        found = {"success": mean_of(judged, "success"), **found, **passes}
     return found | {
         "action_is_valid": share("valid"),
         "action_is_effective": share("effective"),
@@ -69,9 +69,9 @@ def success_by_start(episodes: Sequence[Episode]) -> tuple[np.ndarray, np.ndarra
 
     A game that always looks the same at its start hides what differs, so its groups stand in.
     """
-    counted = [episode for episode in episodes if episode.counted]
-    starts = [episode.metrics["start"] for episode in counted]
-    return _tally(counted, starts if len(set(starts)) > 1 else [x.group_id for x in counted])
+    judged = [episode for episode in episodes if episode.judged]
+    starts = [episode.metrics["start"] for episode in judged]
+    return _tally(judged, starts if len(set(starts)) > 1 else [x.group_id for x in judged])
 
 
 def _tally(episodes: Sequence[Episode], labels: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:

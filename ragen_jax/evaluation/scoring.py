@@ -86,8 +86,7 @@ def score(attempts: Sequence[Attempt], envs: VectorEnv) -> list[dict[str, Any]]:
         scored = _score_alike([attempts[index] for index in indices], envs)
         results |= dict(zip(indices, scored, strict=True))
     for index, attempt in enumerate(attempts):
-        if attempt.spec.gives_verdict:  # which a later line may have been the first to show
-            results[index]["success"] = bool(results[index]["success"])
+        results[index]["success"] = attempt.spec.verdict(results[index]["success"])
     return [results[index] for index in range(len(attempts))]
 
 

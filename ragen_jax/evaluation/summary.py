@@ -39,7 +39,7 @@ def comparison_lines(result: Result) -> Iterator[str]:
         yield f"  There is no success rate: {why}."
         return
     success = np.array(
-        [episode.metrics["success"] for episode in result.episodes if episode.counted]
+        [episode.metrics["success"] for episode in result.episodes if episode.judged]
     )
     low, high = metrics.success_interval(*metrics.success_by_start(result.episodes))
     yield f"  agent          {success.mean():6.1%}   95% interval {low:.1%} to {high:.1%}"

@@ -115,12 +115,17 @@ def _read_objects(text: str, key: str) -> list[Call]:
         except (ValueError, RecursionError):
             found, end = None, len(text)
         name, arguments = map(found.get, ("name", key), ("", {})) if type(found) is dict else (0, 0)
-        if name and isinstance(name, str) and isinstance(arguments, dict):
+        # Arguments under another key would be lost, and the tool run with its defaults.
+        if name and isinstance(name, str) and isinstance(arguments, dict) and _has(found, key):
             calls.append(Call(text[start:end], name, arguments))
         else:
             calls.append(Call(text[start:end], fault=_MALFORMED % key))
         start = _BETWEEN_CALLS.match(text, end).end()  # type: ignore[union-attr]
     return calls
+
+
+def _has(call: dict[str, Any], key: str) -> bool:
+    return key in call or not any(isinstance(x, dict) and x for x in call.values())
 
 
 def write_call(name: str, arguments: Mapping[str, Any]) -> str:

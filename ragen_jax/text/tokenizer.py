@@ -54,7 +54,17 @@ class Tokenizer:
         if not name:
             return self
         path = Path(__file__).with_name("tools.jinja") if name == OWN_TEMPLATE else user_path(name)
-        return Tokenizer(self.backend, self.settings | {"chat_template": read_text(path, MB)})
+        template = read_text(path, MB)
+        changed = Tokenizer(self.backend, self.settings | {"chat_template": template})
+        greeting = [{"role": "user", "content": "Hello"}]
+        try:
+            if not template or "Hello" not in changed.render_chat(greeting, True):
+                raise InputError("It does not show a user's message.")
+        except InputError as error:
+            raise InputError(
+                f"model.chat_template is {path}, which cannot be used. {error}"
+            ) from error
+        return changed
 
     def save(self, folder: str | Path) -> None:
         folder = Path(folder)

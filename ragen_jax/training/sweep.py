@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ragen_jax.build import level_text
 from ragen_jax.config.defaults import BUILTIN
 from ragen_jax.config.loading import apply, flatten
+from ragen_jax.config.questions import may_name_code
 from ragen_jax.config.stored import from_stored, is_given_anew
 from ragen_jax.config.sweeps import Case
 from ragen_jax.envs.host.secrets import shareable
@@ -206,13 +207,15 @@ def _measure(case: Case, job: Job) -> dict[str, float]:
             place = {"output.dir": file.parent, "output.filename": stem, "output.format": "jsonl"}
             place |= {"output.append_timestamp": False}
             # A run keeps neither credentials nor leave to run code, and the sweep gave both.
-            anew = {k: x for k, x in case.settings.items() if is_given_anew(k, x)}
+            anew = {
+                k: x for k, x in case.settings.items() if is_given_anew(k, x) or may_name_code(k)
+            }
             _command(folder, "eval", changes=anew | changes | place)
         played = [Episode([], line["metadata"], 0) for _, line in read_json_lines(file)]
         if not (counted := [episode for episode in played if episode.counted]):
             continue
-        if counted[0].metrics["success"] is None:
-            found[f"{name} reward"] = mean_of(counted, "total_reward")
+        if judged := [episode for episode in counted if episode.judged]:
+            found[f"{name} %"] = 100 * mean_of(judged, "success")
         else:
-            found[f"{name} %"] = 100 * mean_of(counted, "success")
+            found[f"{name} reward"] = mean_of(counted, "total_reward")
     return found

@@ -1,8 +1,11 @@
 """What a user brings from TRL."""
 
 import asyncio
+import contextlib
 import random
 import time
+
+import numpy as np
 
 
 def add(a: int, b: int) -> int:
@@ -26,6 +29,23 @@ def nap(seconds: float) -> str:
     except Exception:
         return "woken"
     return "rested"
+
+
+def retry(times: int) -> str:
+    """Sleeps again after any interruption.
+
+    Args:
+        times: How often.
+    """
+    for _ in range(times):
+        with contextlib.suppress(BaseException):
+            time.sleep(600)
+    return "gave up"
+
+
+async def block() -> str:
+    """Never lets the event loop run."""
+    time.sleep(600)
 
 
 _met = []
@@ -100,6 +120,19 @@ class Counter:
 
     def _not_a_tool(self):
         pass
+
+
+class Dice:
+    """Draws from generators of its own, as one that is made once and reset many times can."""
+
+    def __init__(self):
+        self.seeded, self.unseeded = random.Random(42), np.random.default_rng()
+
+    def reset(self, **kwargs):
+        return f"{self.seeded.randrange(10**9)} {self.unseeded.integers(10**9)}"
+
+    def get_reward(self):
+        return 0.0
 
 
 def count_reached(environments, **kwargs):

@@ -1,21 +1,26 @@
 """The type `questions`, played with written replies. All rewards are worked by hand."""
 
+import dataclasses
 import functools
 import json
+import subprocess
 from pathlib import Path
 
+import jax
 import pytest
 
 import ragen_jax
 from ragen_jax import user_code
-from ragen_jax.build import build_envs
+from ragen_jax.build import build_envs, with_groups
 from ragen_jax.config.loading import flatten
 from ragen_jax.config.stored import from_stored, make_playable
 from ragen_jax.envs.host.processes import closing_servers
 from ragen_jax.envs.host.questions.builtin import REWARDS
 from ragen_jax.envs.levels import Drawing
+from ragen_jax.evaluation.episodes import Episode
+from ragen_jax.evaluation.metrics import summarize
 from ragen_jax.evaluation.replay import replay
-from ragen_jax.text.messages import write_call
+from ragen_jax.text.messages import unpack, write_call
 from ragen_jax.training.experiment import build_experiment
 from ragen_jax.training.sources import find_digests
 from tests.chat import mine
@@ -55,7 +60,7 @@ def total(episode):
 
 
 def test_what_goes_wrong_in_a_call_is_its_result():
-    tools = f"{MINE}:add,{MINE}:nap,{MINE}:meet"
+    tools = f"{MINE}:add,{MINE}:nap,{MINE}:meet,{MINE}:retry,{MINE}:block"
     config = configured(reward=f"{MINE}:said_answer", tools=tools, tool_seconds=0.5)
     calls = [
         write_call("add", {"a": 0, "b": 1}) + write_call("add", {"a": 1, "b": 1}),
@@ -65,15 +70,27 @@ def test_what_goes_wrong_in_a_call_is_its_result():
         write_call("nap", {"seconds": 600}),
         write_call("meet", {"count": 2}) * 2,
         write_call("meet", {"count": 2}),
+        write_call("retry", {"times": 3}),
+        write_call("block", {}),
+        write_call("nap", {"seconds": 0}).replace("arguments", "parameters"),
     ]
     played, (_, results) = play(config, *([x, str(n + 1)] for n, x in enumerate(calls)))
     assert results[0] == "add returned: 1\nadd returned: 2" and results[5].count("met") == 2
     causes = {1: "one JSON object", 2: "only add, nap", 3: "concatenate", 4: "0.5 s", 6: "0.5 s"}
     assert all("'error'" in results[row] and cause in results[row] for row, cause in causes.items())
     counted = [{k[6:]: x for k, x in one.ending.items() if "tools/" in k and x} for one in played]
-    kinds = [None, "malformed", "unknown", "errors", "timeouts", None, "timeouts"]
+    kinds = [
+        None,
+        "malformed",
+        "unknown",
+        "errors",
+        "timeouts",
+        None,
+        *["timeouts"] * 3,
+        "malformed",
+    ]
     assert counted == [{"calls": 1, kind: 1} if kind else {"calls": 2} for kind in kinds]
-    assert list(map(total, played)) == [1] * 7
+    assert list(map(total, played)) == [1] * 10
     assert [x.turns[0]["valid"] for x in played] == [kind != "malformed" for kind in kinds]
 
 
@@ -98,11 +115,69 @@ def test_several_rewards_see_the_whole_batch():
 def test_a_text_prompt_has_a_text_completion():
     rows = [{"id": n, "question": f"Say {n}."} for n in range(9)]
 
-    def reward(prompts, completions):
-        return [len(x) + len(y) / 10 for x, y in zip(prompts, completions, strict=True)]
+    def reward(prompts, completions, question):
+        assert prompts == question
+        return [len(x) + len(y) / 100 for x, y in zip(prompts, completions, strict=True)]
 
-    (episode,), _ = play(configured(rows, reward=reward, prompt_column="question"), [" ab "])
-    assert total(episode) == 6.4 and episode.ending["success"] is None
+    config = configured(rows, reward=reward, prompt_column="question", tools=mine.add)
+    (episode,), _ = play(config, ["<think>a</think> b "])
+    assert total(episode) == 6.19 and episode.ending["success"] is None
+
+
+def starts(config, section, groups=8):
+    """The first messages of each group's two episodes."""
+    envs = with_groups(dataclasses.replace(build_envs(config, section), group_size=2), groups)
+    with envs.reset(jax.random.key(0))[0] as batch:
+        assert not any(x.failure for x in batch.episodes)
+        return {json.dumps(unpack(x)[0]) for x in batch.messages}
+
+
+def chat(system, user):
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+
+
+@pytest.mark.parametrize("has_val_data", [False, True])
+def test_a_task_may_be_in_the_system_prompt(has_val_data):
+    rows = [{"id": 1, "prompt": chat(f"Passage {n}", "Sum it up."), "answer": n} for n in range(30)]
+    config = configured(rows, reward="exact_match", val_data=rows[:5] if has_val_data else "")
+    trained, validated = starts(config, "train", 30), starts(config, "eval", 30)
+    assert len(trained | validated) == 30 and not trained & validated and len(validated) < 15
+
+
+@pytest.mark.parametrize("more", [{}, {"environment_factory": f"{MINE}:Counter"}])
+def test_a_question_is_on_one_side_whatever_its_id_or_system_prompt(more):
+    rows = [
+        {"id": n, "prompt": chat("Be brief." * (n % 3), f"Why {n % 10}?"), "answer": 1, "target": 1}
+        for n in range(30)
+    ]
+    config = configured(rows, reward="exact_match", **more)
+    trained, validated = (
+        {json.loads(x)[-1]["content"] for x in starts(config, side, 30)}
+        for side in ("train", "eval")
+    )
+    assert len(trained | validated) == 10 and not trained & validated
+
+
+def test_an_environment_with_its_own_generators_and_placeholder_rows():
+    config = configured([{"prompt": "Play. "}] * 3, environment_factory=f"{MINE}:Dice")
+    with pytest.warns(UserWarning, match="repeat another"):
+        assert not build_envs(config, "eval").specs[0].count
+    shown = [json.loads(x)[0]["content"].split() for x in starts(config, "eval")]
+    assert [len(set(column)) for column in zip(*shown, strict=True)] == [1, 8, 8]
+
+
+def test_success_is_of_the_rows_that_its_function_applies_to():
+    rows = [row | ({"answer": None, "bonus": 1} if row["id"] == 1 else {}) for row in ROWS]
+    config = configured(rows, reward=["exact_match", mine.only_with_bonus])
+    played, _ = play(config, ["1"], ["2"], ["2"])
+    assert [x.ending["success"] for x in played] == [True, None, False]
+    common = dict.fromkeys(("num_actions", "cut_replies", "truncated", "split_fallback"), 0)
+    episodes = [
+        Episode([{}], x.ending | common | {"start": at, "total_reward": total(x)}, at)
+        for at, x in enumerate(played)
+    ]
+    found = summarize(episodes)
+    assert (found["success"], found["pass@1"], found["reward"]) == (0.5, 0.5, 2 / 3)
 
 
 def test_an_environment_factory():
@@ -146,6 +221,9 @@ def test_python_runs_in_the_sandbox(tmp_path):
         ({"data": [{"prompt": [{"role": "assistant", "content": "Hi"}]}]}, "has the roles assis"),
         ({"data": [{"prompt": "Hi", "tags": {1}}]}, "Row 0 of the data cannot be used"),
         ({"data": {"prompt": ["Hi"]}}, "is a dict, but must be a list with a dict a row"),
+        ({"data": [x | {"answer": None} for x in ROWS]}, "No reward function applies to any"),
+        ({"data": [x | {"answer": {"text": "a"}} for x in ROWS]}, "answer must be text or a list"),
+        ({"more": {"model.chat_template": str(MINE)}}, "mine.py, which cannot be used"),
         ({"more": {"rollout.format": "ragen"}}, "must be auto or chat"),
     ],
 )
@@ -160,6 +238,8 @@ def test_bad_input_is_named_at_start_up(settings, cause):
     [
         ("exact_match", "New York", [" new  york.", "So <answer>New York</answer>"], ["York", ""]),
         ("exact_match", ["US", "USA"], ["usa"], ["<answer>UK</answer><answer>US</answer>"]),
+        ("exact_match", "Cafe\u0301", ["Caf\xe9"], ["Cafe"]),
+        ("multiple_choice", "B", ["B) Vitamin C", "B. The U.S."], ["B) x C) y", "B) or C", "C. B"]),
         ("maths", "Half. #### 0.5", ["\\boxed{1/2}", "<think>3</think>0.5"], ["0.5 or 2"]),
         ("multiple_choice", "B", ["b", "(B) Rome", "A is wrong. Answer: B"], ["A or B", "Be"]),
         ("multiple_choice", 0, ["A", "I think A.", "\\boxed{A}"], ["A dog: C", "<think>A"]),
@@ -197,3 +277,21 @@ def test_a_stored_run_knows_its_code(tmp_path):
     make_playable(from_stored(settings), tmp_path / "elsewhere", ())
     with pytest.raises(ragen_jax.InputError, match="came with the run"):
         make_playable(from_stored(settings), tmp_path, ())
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "subprocess:getoutput",
+        f"{subprocess.__file__}:run",
+        "posix:system",
+        "numpy:load",
+        "ragen_jax.user_code:load",
+    ],
+)
+def test_a_stored_run_cannot_choose_a_librarys_function(reference, tmp_path):
+    config = from_stored(flatten(configured(reward=reference)))
+    make_playable(config, tmp_path, ["envs.Mine.reward"])
+    with pytest.raises(ragen_jax.InputError, match="If you trust the run"):
+        make_playable(config, tmp_path, ())
+    make_playable(from_stored(flatten(ragen_jax.load_config("lockers"))), tmp_path, ())

@@ -124,10 +124,12 @@ class HostBatch(contextlib.AbstractContextManager):
     def _settle(self, env: HostEnvironment) -> None:
         with self._timed():
             _score_together(env, [x for x in self.episodes if x.env is env], self._step)
-        found = zip(self._starts, self.read(lambda x: (x.failure, env.gives_verdict)), strict=True)
-        failures, verdicts = zip(*(x for start, x in found if start.env is env), strict=True)
+        endings = self.read(lambda x: (x.failure, env.gives_verdict, x.ending.reward is not None))
+        own = (x for start, x in zip(self._starts, endings, strict=True) if start.env is env)
+        failures, verdicts, rewarded = zip(*own, strict=True)
         env.gives_verdict = any(verdicts)
         env.tally(failures)
+        env.tally_rewards(rewarded)
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
@@ -144,7 +146,7 @@ def _score_together(env: HostEnvironment, episodes: list[HostEpisode], step: int
     """In one call, for those whose ending is only a sample."""
     if not (episodes := [x for x in episodes if x.ending.sample is not None]):
         return
-    process = EpisodeProcess(env.server, env.time_limit * len(episodes))
+    process = EpisodeProcess(env.server, env.time_limit)
     try:
         endings = process.call("score_batch", [x.ending.sample for x in episodes], step)
         for episode, ending in zip(episodes, endings, strict=True):

@@ -14,6 +14,7 @@ from ragen_jax.envs.host.server import Failure
 from ragen_jax.envs.host.settings import COMMON, full_settings
 
 _JUDGED_EPISODES = 64
+_FIRST_EPISODES = 16
 _WARNED_CAUSES = 8
 
 LOG = logging.getLogger("ragen_jax.failures")  # has each failure, with its traceback
@@ -59,6 +60,7 @@ class HostEnvironment:
         self.gives_verdict = traits.gives_verdict  # or else from the first that an episode gets
         self._recent: list[str | None] = []
         self._reported: set[str] = set()
+        self._ever_rewarded = False
         for notice in traits.notice.splitlines():
             warnings.warn(notice, stacklevel=2)
 
@@ -82,6 +84,15 @@ class HostEnvironment:
                 warnings.warn(
                     f"An episode of {self.name} failed, and is left out: {cause}", stacklevel=2
                 )
+
+    def tally_rewards(self, rewarded: Sequence[bool]) -> None:
+        """Raises if none of the first episodes, which a run plays at its start, has a reward."""
+        self._ever_rewarded |= any(rewarded)
+        if not self._ever_rewarded and len(self._recent) >= _FIRST_EPISODES:
+            raise MostlyFailing(
+                f"No reward function applies to any of the first {len(self._recent)} episodes of "
+                f"{self.name}: each gave None. Check that the rows have their answers."
+            )
 
 
 def cores() -> int:

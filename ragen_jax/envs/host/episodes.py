@@ -94,10 +94,14 @@ class HostEpisode:
         return self.failure is not None or self.ending.reward is None
 
     @property
+    def verdict(self) -> bool | None:
+        return self.success if self.env.gives_verdict and not self.ending.unjudged else None
+
+    @property
     def measures(self) -> dict[str, float]:
         """The environment's own, and ours. Success is NaN if it gives no verdict."""
         return {name: self.metrics.get(name, 0.0) for name in self.env.traits.logged_info} | {
-            "success": float(self.success) if self.env.gives_verdict else math.nan,
+            "success": math.nan if self.verdict is None else float(self.verdict),
             "cut_observations": float(self.cut),
         }
 

@@ -68,6 +68,7 @@ class Ending(NamedTuple):
     success: bool | None = None
     metrics: Mapping[str, float | str] = {}
     sample: Any = None  # for `score_batch`, which then gives the real ending
+    unjudged: bool = False  # its verdict is unknown, and not a failure
 
 
 def is_for_validation(content: str) -> bool:
@@ -96,6 +97,7 @@ class Player:
             given = {"notation": f"Actions: {', '.join(names)}", "example_actions": names} | given
         self.traits = Traits(**given)
         self._shown: Observation = ""
+        _seed_globals(0)  # NumPy imports its generators at first use, which each fork would repeat
 
     def reset(self, seed: int, luck: int, split: str) -> tuple[Observation, bool]:
         """The first observation, and whether it is of the wrong split after all tries."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from ragen_jax.envs.host.data_files import Say
-from ragen_jax.envs.host.protocol import is_for_validation
+from ragen_jax.envs.host.protocol import VALIDATION_ONE_IN, is_for_validation
 from ragen_jax.envs.host.store import Records, writing_records
 from ragen_jax.errors import InputError
 
@@ -17,7 +17,10 @@ _NUMBER, _NAME, _QUESTION, _FAMILY, _HELD, _WORDS, _FAMILY_WORDS, _LABEL, _DISPU
 
 
 class Posed(Protocol):
-    """It may also have a `label`, and the `original` question that it is a rewrite of."""
+    """It may also have a `label`, and the `original` question that it is a rewrite of.
+
+    A `context` tells apart tasks that ask the same question.
+    """
 
     @property
     def name(self) -> str:
@@ -35,7 +38,7 @@ def write_tasks(folder: Path, tasks: Iterable[Posed], say: Say) -> None:
     columns, digests = bytearray(), bytearray()
     with writing_records(folder / "tasks") as add:
         for task in tasks:
-            digests += hashlib.sha256(ascii((task.name, task.question)).encode()).digest()[:16]
+            digests += hashlib.sha256(ascii((task.name, _whole(task))).encode()).digest()[:16]
             columns += _column(add(task), task).tobytes()
     if not digests:
         raise InputError("no row has a task.")
@@ -86,18 +89,26 @@ class Tasks(Sequence[Task]):
 
     def without(self, others: "Tasks[Task]") -> "Tasks[Task]":
         """Less those with the words of one of `others`, or of its original question."""
-        rows = [_WORDS, _FAMILY_WORDS]
+        rows = [_WORDS] if self._are_alike(_QUESTION) else [_WORDS, _FAMILY_WORDS]
         shared: Any = np.isin(self._table[rows][:, self._chosen], others._table[rows]).any(0)
         return self._where(~shared)
 
     def of_split(self, split: str) -> "Tasks[Task] | None":
-        """Rewrites of one question stay together. None if there is only one question."""
-        families, held = self._table[[_FAMILY, _HELD]][:, self._chosen]
+        """Rewrites of one question stay together. None if there is only one task.
+
+        Where all ask the same question, their contexts are split.
+        """
+        families, held, words = self._table[[_FAMILY, _HELD, _WORDS]][:, self._chosen]
+        if self._are_alike(_QUESTION):
+            families, held = words, words % VALIDATION_ONE_IN == 0
         if (first := families == families[0]).all():
             return None
         if held.all() or not held.any():  # as can happen to a few
             held = first
         return self._where((held != 0) == (split == "val"))
+
+    def _are_alike(self, row: int) -> bool:
+        return bool((self._table[row, self._chosen] == self._table[row, self._chosen[0]]).all())
 
     def _where(self, wanted: np.ndarray) -> "Tasks[Task]":
         return Tasks(self._records, self._table, self._chosen[wanted])
@@ -108,9 +119,13 @@ def label_of(task: Posed) -> str:
     return getattr(task, "label", "")
 
 
+def _whole(task: Posed) -> str:
+    return task.question + getattr(task, "context", "")
+
+
 def _column(number: int, task: Posed) -> np.ndarray:
     family = getattr(task, "original", "") or task.question
-    words = (" ".join(text.casefold().split()) for text in (task.question, family))
+    words = (" ".join(text.casefold().split()) for text in (_whole(task), family))
     texts = map(_hash, (task.name, task.question.strip(), family))
     rest = map(_hash, (*words, label_of(task)))
     return np.array([number, *texts, is_for_validation(family), *rest, 0], np.uint64)

@@ -1,6 +1,7 @@
 """The reward functions and the tool that need no file of the user's."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ _PYTHON_MEGABYTES = 1024
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 _MARKED = re.compile(r"(?i:\banswer(?: is)?\s*:|\banswer is\b|\\boxed)")
 _LETTER = re.compile(r"(?<![\w'])[A-Z](?![\w'])")
+_OPTION = re.compile(r"(?:^|\s)\(?([A-Z])[).]\s+(?=\S)")
+_ALTERNATIVE = re.compile(r"\b(?:or|and|maybe|also)\s+\(?[A-Z](?![\w'])|\s\(?[A-Z]\)\W*$")
 _AS_A_WORD = re.compile(r"(^|[.!?]\s+)A (?!or\b|and\b|is\b)[a-z]|\bI (?!or\b|and\b)[a-z]")
 
 
@@ -21,7 +24,7 @@ def exact_match(completions: list[Any], answer: list[Any]) -> list[float | None]
     """Case, spacing and a final full stop do not count. A label may be a list of several."""
 
     def plain(text: str) -> str:
-        return " ".join(text.casefold().split()).removesuffix(".")
+        return " ".join(unicodedata.normalize("NFC", text).casefold().split()).removesuffix(".")
 
     return _each(completions, answer, lambda label, said: plain(label) == plain(said))
 
@@ -43,7 +46,7 @@ def multiple_choice(completions: list[Any], answer: list[Any]) -> list[float | N
                 f"multiple_choice needs a letter as the answer, and has {label!r:.60}."
             )
         claims = _MARKED.split(said)[1:] or [said]
-        offered = {x for claim in claims for x in _LETTER.findall(_AS_A_WORD.sub("", claim))}
+        offered = {x for claim in claims for x in _letters_in(claim)}
         return offered == {letter} or said.strip("(). ").upper() == letter
 
     return _each(completions, answer, is_chosen)
@@ -61,10 +64,19 @@ def final_answer(completion: Any) -> str:
     return " or ".join(dict.fromkeys(x.strip() for x in _TAGGED.findall(text))) or text
 
 
+def _letters_in(claim: str) -> list[str]:
+    """After "B)" or "B." comes that option's text, in which a bare capital is no choice."""
+    if _OPTION.match(claim) and not _ALTERNATIVE.search(claim):
+        return _OPTION.findall(claim)
+    return _LETTER.findall(_AS_A_WORD.sub("", claim))
+
+
 def _each(
     completions: list[Any], labels: list[Any], matches: Callable[[str, str], bool]
 ) -> list[float | None]:
     def reward(said: str, label: Any) -> float | None:
+        if isinstance(label, dict):
+            raise InputError(f"the column answer must be text or a list, and is {label!r:.60}.")
         allowed = [str(as_text(x)) for x in (label if isinstance(label, list) else [label])]
         if label is None or not any(map(str.strip, allowed)):
             return None

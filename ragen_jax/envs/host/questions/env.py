@@ -7,6 +7,8 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ragen_jax import user_code
 from ragen_jax.envs.host.protocol import Ending
 from ragen_jax.envs.host.questions import builtin
@@ -94,19 +96,23 @@ class Questions(TaskSet[Question]):
                 )
         self._columns, self.own_system_prompts = list(columns), len(systems) > 1
         self.instruction = "" if self.own_system_prompts else systems.pop()
-        super().take(tasks, split)
+        if self._factory and tasks.of_split(split) is None:  # placeholders, so `reset` makes tasks
+            self.tasks, self.splits_content = tasks, True
+        else:
+            super().take(tasks, split)
 
     def reset(self, seed: int) -> Any:
         return super().reset(seed) if hasattr(self, "tasks") else self.begin(None)
 
     def begin(self, task: Question | None) -> Any:
-        self._task = task or Question("", "", EMPTY_PROMPT, {})
+        self._task = task or Question("", "", "", EMPTY_PROMPT, {})
         self._row = dict.fromkeys(self._columns) | self._task.columns
         self._chat = self._task.messages
         # Made in the episode's own process, so that it shares no connection.
         self._environment = self._factory() if self._factory else None
         self._toolbox = Toolbox([*self._tools, *_methods(self._environment)], self._seconds)
         if self._environment is not None:
+            _seed_generators(self._environment)
             row = self._row | ({self._prompt_column: self._task.prompt} if task else {})
             added = self._toolbox.wait_for(self._environment.reset(**copy.deepcopy(row)))
             if not isinstance(added, str | None):
@@ -134,12 +140,12 @@ class Questions(TaskSet[Question]):
         first = replies[sum(x["role"] == "assistant" for x in self._prompt)]
         completion: Any = messages[first : replies[-1] + 1]  # a last result was never read
         prompt: Any = self._prompt
-        if self.tool_schemas:
+        if isinstance(self._task.prompt, str):
+            prompt, completion = prompt[0]["content"], completion[-1]["content"]
+        elif self.tool_schemas:
             completion = [
                 parsed(x["content"]) if x["role"] == "assistant" else x for x in completion
             ]
-        if isinstance(self._task.prompt, str):
-            prompt, completion = prompt[0]["content"], completion[-1]["content"]
         sample = Sample(prompt, completion, completion_ids, self._row)
         counts = {
             f"tools/{k}": float(x) for k, x in self._toolbox.counts.items() if self.tool_schemas
@@ -194,6 +200,15 @@ def _weights(reward: str, setting: str) -> list[float]:
     fits = len(weights) == count and all(map(math.isfinite, weights))
     require(fits, "reward_weights", setting, f"empty, or a number for each of the {count} rewards")
     return weights
+
+
+def _seed_generators(environment: Any) -> None:
+    """TRL resets one instance many times. A new one would draw the same each time, or unseeded."""
+    for value in getattr(environment, "__dict__", {}).values():
+        if isinstance(value, random.Random | np.random.RandomState):
+            value.seed(random.getrandbits(32))
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(random.getrandbits(32)).state
 
 
 def _methods(environment: Any) -> list[Callable]:

@@ -16,7 +16,8 @@ EMPTY_PROMPT = [{"role": "user", "content": ""}]  # for an environment's `reset`
 
 class Question(NamedTuple):
     name: str
-    question: str  # what the rows are split by
+    question: str  # all but a system prompt
+    context: str  # a digest of whatever else makes the task
     prompt: str | list[Message]
     columns: dict[str, Any]
 
@@ -27,7 +28,7 @@ class Question(NamedTuple):
 
 
 def read_question(row: Row, column: str, has_environment: bool) -> Question:
-    """An environment may make a task of any column, so then all of them tell rows apart."""
+    """An environment may make a task of any column, so then all but the id tell tasks apart."""
     prompt: str | list[Message]
     if has_environment and row.fields and row.value(column) is None:
         prompt = EMPTY_PROMPT
@@ -35,12 +36,17 @@ def read_question(row: Row, column: str, has_environment: bool) -> Question:
         prompt = _read_messages(row, column)
     else:
         prompt = row.text(column)
-    columns = {name: row.value(name) for name in sorted(row.fields) if name != column}
-    digest = hashlib.sha256(ascii((prompt, columns)).encode()).hexdigest()[:16]
-    name = digest if row.value("id") is None else str(as_text(row.value("id")))
-    task = Question(name, digest, prompt, columns)
-    said = "\n".join(x["content"] for x in task.messages if x["role"] != "system")
-    return task if has_environment else task._replace(question=said)
+    columns = {name: row.value(name) for name in sorted(row.fields) if name != "prompt"}
+    name = _digest(prompt, columns) if row.value("id") is None else str(as_text(row.value("id")))
+    messages = (task := Question(name, "", "", prompt, columns)).messages
+    said = "\n".join(x["content"] for x in messages if x["role"] != "system")
+    rest = {k: x for k, x in columns.items() if has_environment and k not in ("id", column)}
+    system = [x["content"] for x in messages if x["role"] == "system"]
+    return task._replace(question=said, context=_digest(system, rest))
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
 
 
 def _read_messages(row: Row, column: str) -> list[Message]:
@@ -48,8 +54,9 @@ def _read_messages(row: Row, column: str) -> list[Message]:
         messages = as_messages(row.get(column, list), "it")
     except InputError as error:
         raise row.fault(column, f"cannot be used: {error}") from error
+    messages = [x for x in messages if x["content"] or x["role"] != "system"]
     roles = [message["role"] for message in messages]
-    turns = roles[roles[0] == "system" :]
+    turns = roles[roles[:1] == ["system"] :]
     if turns[:1] != ["user"] or "system" in turns or turns[-1] == "assistant":
         expected = "any system prompt, then a user's message, and no assistant's at the end"
         raise row.fault(column, f"has the roles {', '.join(roles):.80}, and must have {expected}")

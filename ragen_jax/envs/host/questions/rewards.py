@@ -48,7 +48,7 @@ def score(
     more: Mapping[str, Any],
     wait_for: Callable[[Any], Any],
 ) -> list[Ending]:
-    """An episode is a success if the reward named `verdict` is at least 1."""
+    """An episode is a success if the reward named `verdict` is at least 1, where it applies."""
     metrics: list[dict[str, Any]] = [{} for _ in samples]
     logged = collections.defaultdict(list)
 
@@ -77,9 +77,9 @@ def score(
         named = {f"rewards/{x.name}": value for x, value in given.items()}
         own |= named | {name: sum(x) / len(x) for name, x in logged.items()}
         total = sum(x.weight * value for x, value in given.items()) if given else None
-        endings.append(
-            Ending(total, named.get(f"rewards/{verdict}", 0) >= 1 if verdict else None, own)
-        )
+        judged = named.get(f"rewards/{verdict}")
+        success = None if judged is None else judged >= 1
+        endings.append(Ending(total, success, own, unjudged=bool(verdict) and judged is None))
     return endings
 
 

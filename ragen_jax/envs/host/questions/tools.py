@@ -13,6 +13,7 @@ from ragen_jax.errors import InputError
 from ragen_jax.text.messages import Call, Message
 
 COUNTS = ("calls", "malformed", "unknown", "errors", "timeouts")
+_REPEAT = 0.2  # seconds between interruptions
 
 
 class _OutOfTime(BaseException):
@@ -69,7 +70,10 @@ class Toolbox:
         self.counts["calls"] += len(calls)
         results = list(map(self._start, calls))
         if any(map(inspect.isawaitable, results)):
-            results = self._runner.run(self._complete(results))
+            # A tool that blocks stops the loop's own clock, so the signal stands behind it.
+            with contextlib.suppress(_OutOfTime), _time_limit(self._seconds + _REPEAT):
+                self._runner.run(self._complete(results))
+            results = [self._timed_out() if inspect.isawaitable(x) else x for x in results]
         return [
             {"role": "tool", "name": call.name, "content": result}
             for call, result in zip(calls, results, strict=True)
@@ -93,16 +97,21 @@ class Toolbox:
         except (Exception, SystemExit) as error:
             return self._error("errors", str(error))
 
-    async def _complete(self, results: list[Any]) -> list[str]:
-        async def one(result: Any) -> str:
-            limit = asyncio.timeout(self._seconds)
-            try:
-                async with limit:
-                    return str(await result) if inspect.isawaitable(result) else result
-            except Exception as error:
-                return self._timed_out() if limit.expired() else self._error("errors", str(error))
+    async def _complete(self, results: list[Any]) -> None:
+        """In place. A call that is out of time stays as it is."""
+        deadline = asyncio.get_running_loop().time() + self._seconds
 
-        return await asyncio.gather(*map(one, results))
+        async def one(index: int) -> None:
+            try:
+                async with (limit := asyncio.timeout_at(deadline)):
+                    results[index] = str(await results[index])
+            except _OutOfTime:
+                pass
+            except Exception as error:
+                if not limit.expired():
+                    results[index] = self._error("errors", str(error))
+
+        await asyncio.gather(*(one(at) for at, x in enumerate(results) if inspect.isawaitable(x)))
 
     def _timed_out(self) -> str:
         return self._error("timeouts", f"the call took over {self._seconds:g} s")
@@ -114,13 +123,20 @@ class Toolbox:
 
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
+    """It goes on interrupting a tool that swallows everything, and then raises in its place."""
+    expired = False
+
     def expire(*_: object) -> None:
+        nonlocal expired
+        expired = True
         raise _OutOfTime
 
     previous = signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    signal.setitimer(signal.ITIMER_REAL, seconds, _REPEAT)
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+    if expired:
+        raise _OutOfTime
