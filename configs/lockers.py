@@ -1,4 +1,4 @@
-"""A tool task: look up the right person's locker, and report what the tool says."""
+"""A tool task: look up the code of the right locker, and report what the tool says."""
 
 from ml_collections import ConfigDict
 
@@ -11,7 +11,7 @@ TASK = {
     "envs.Lockers.environment_factory": f"{_CODE}:Lockers",
     "envs.Lockers.reward": f"{_CODE}:right_locker",
     "envs.Lockers.success": "right_locker",
-    "envs.Lockers.demonstrate": f"{_CODE}:ask_about_anyone",
+    "envs.Lockers.demonstrate": f"{_CODE}:ask_anything",
     "train.tags": ("Lockers",),
     "eval.tags": ("Lockers",),
     "rollout.max_turns": 2,
@@ -19,23 +19,24 @@ TASK = {
 
 TUNED = {
     "builtin": {
-        "rollout.max_reply": 28,
-        "rollout.max_context": 200,
-        "warm_start.steps": 800,
+        "rollout.max_reply": 32,
+        "rollout.max_context": 240,
+        "warm_start.steps": 1500,
         "warm_start.episodes": 16,
         "algorithm.estimator": "grpo",
         "filter.value": 1.0,
-        "optimizer.actor_rate": 3e-4,
-        "optimizer.decay_steps": 100,
-        "train.steps": 80,
+        "optimizer.actor_rate": 2e-4,
+        "optimizer.warmup_steps": 10,
+        "optimizer.decay_steps": 60,
+        "train.steps": 40,
         "train.eval_every": 20,
-        "eval.groups": 256,
+        "eval.groups": 512,
     },
     "smollm2-135m": {
         "model.chat_template": "tools",
         "model.remat": "elementwise",
-        "rollout.max_reply": 40,
-        "rollout.max_context": 280,
+        "rollout.max_reply": 44,
+        "rollout.max_context": 320,
         "warm_start.actions": "naive",
         "warm_start.steps": 30,
         "warm_start.learning_rate": 1e-4,

@@ -1,46 +1,69 @@
 """A task that needs a tool: the answer is drawn anew for each episode, and only a call shows it."""
 
 import random
-import re
 from typing import Any
 
 from ragen_jax.envs.host.questions.builtin import exact_match
-from ragen_jax.text.messages import Message, write_call
+from ragen_jax.text.messages import Message
 
-_ROLES = ("Sender", "Courier", "Recipient", "Clerk")
-_NAMES = "Ada Ben Cora Dan Eva Finn Gus Hal Ida Jon Kim Leo Max Ned Pia Tom"
-_LOCKERS = range(10, 50)
+_NAMES = [
+    "Ada",
+    "Ben",
+    "Cora",
+    "Dan",
+    "Eva",
+    "Finn",
+    "Gus",
+    "Hal",
+    "Ida",
+    "Jon",
+    "Kim",
+    "Leo",
+    "Max",
+    "Ned",
+    "Oli",
+    "Pia",
+    "Roy",
+    "Sam",
+    "Tom",
+    "Uma",
+]
+_COLOURS = ("red", "blue", "green", "black", "white")
+_DETAILS = ("code", "row", "size", "age")
+_VALUES = range(10, 50)
 
 
 class Lockers:
     """An `environment_factory`, as TRL would take it."""
 
     def reset(self, **row: Any) -> str:
-        names, asked = random.sample(_NAMES.split(), len(_ROLES)), random.choice(_ROLES)
-        self._lockers = dict(zip(names, random.sample(_LOCKERS, len(names)), strict=True))
-        self.answer = self._lockers[names[_ROLES.index(asked)]]
-        people = "\n".join(f"{role}: {name}" for role, name in zip(_ROLES, names, strict=True))
-        return f"{people}\nGive only the number of the locker of the {asked}."
+        self._locker = colour, owner = random.choice(_COLOURS), random.choice(_NAMES)
+        self._details = dict(zip(_DETAILS, random.sample(_VALUES, len(_DETAILS)), strict=True))
+        self.answer = self._details["code"]
+        return f"Give only the number that opens the {colour} locker of {owner}."
 
-    def find_locker(self, person: str) -> int:
-        """Gives a person's locker.
+    def find_locker(self, owner: str, colour: str, detail: str) -> int:
+        """Gives a detail of a locker.
 
         Args:
-            person: A name.
+            owner: A name.
+            colour: Its colour.
+            detail: code, row, size or age.
         """
-        if person not in self._lockers:
-            raise LookupError("nobody has that name")
-        return self._lockers[person]
+        if (colour, owner) != self._locker or detail not in self._details:
+            raise LookupError("there is no such locker or detail")
+        return self._details[detail]
 
 
 def right_locker(completions: list[Any], environments: list[Lockers], **_: Any) -> list[Any]:
-    """1 for the number that was asked for."""
+    """1 for the locker's code."""
     return exact_match(completions, [x.answer for x in environments])
 
 
-def ask_about_anyone(messages: list[Message], rng: random.Random) -> str:
-    """For the warm start: it looks up one of the four at random, and says the result."""
+def ask_anything(messages: list[Message], rng: random.Random) -> Any:
+    """For the warm start: it looks up a random detail of the locker, and repeats the result."""
     if messages[-1]["role"] == "tool":
         return messages[-1]["content"]
-    role, person = rng.choice(re.findall(r"(\w+): (\w+)", messages[-1]["content"]))
-    return f"{role}: {person}\n{write_call('find_locker', {'person': person})}"
+    *_, colour, _, _, owner = messages[-1]["content"].removesuffix(".").split()
+    arguments = {"owner": owner, "colour": colour, "detail": rng.choice(_DETAILS)}
+    return {"name": "find_locker", "arguments": arguments}
