@@ -6,28 +6,7 @@ from typing import Any
 from ragen_jax.envs.host.questions.builtin import exact_match
 from ragen_jax.text.messages import Message
 
-_NAMES = [
-    "Ada",
-    "Ben",
-    "Cora",
-    "Dan",
-    "Eva",
-    "Finn",
-    "Gus",
-    "Hal",
-    "Ida",
-    "Jon",
-    "Kim",
-    "Leo",
-    "Max",
-    "Ned",
-    "Oli",
-    "Pia",
-    "Roy",
-    "Sam",
-    "Tom",
-    "Uma",
-]
+_NAMES = "Ada Ben Cora Dan Eva Finn Gus Hal Ida Jon Kim Leo Max Ned Oli Pia Roy Sam Tom Uma"
 _COLOURS = ("red", "blue", "green", "black", "white")
 _DETAILS = ("code", "row", "size", "age")
 _VALUES = range(10, 50)
@@ -37,7 +16,7 @@ class Lockers:
     """An `environment_factory`, as TRL would take it."""
 
     def reset(self, **row: Any) -> str:
-        self._locker = colour, owner = random.choice(_COLOURS), random.choice(_NAMES)
+        self._locker = colour, owner = random.choice(_COLOURS), random.choice(_NAMES.split())
         self._details = dict(zip(_DETAILS, random.sample(_VALUES, len(_DETAILS)), strict=True))
         self.answer = self._details["code"]
         return f"Give only the number that opens the {colour} locker of {owner}."
