@@ -4,10 +4,12 @@ step     times SmolLM2-135M on FrozenLake and on its Python copy, in turns, on t
 smoke    has SmolLM2-135M evaluate and update on each bundled host environment
 recall   gives recall@5 of HotpotQA's supporting paragraphs, with the question as the query
 grade    times DeepCoder's grading of one right program with 100 tests
+learn    trains the built-in model on made-up theorems, with the real Lean as its judge
 wait     times a turn of 128 episodes, each of which calls a tool that sleeps for a second
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -21,13 +23,25 @@ sys.path.insert(0, str(ROOT))
 
 MAP = "P____O_____O___G"
 LAKE = {"train.groups": 2, "train.group_size": 8, "train.minibatch": 16, "eval.groups": 1}
+LAKE |= {"eval.tags": "CoordFrozenLake", "rollout.max_context": 1024}
+LEAN = {
+    "warm_start.steps": 80,
+    "warm_start.episodes": 2,
+    "algorithm.estimator": "grpo",
+    "filter.value": 1.0,
+    "optimizer.actor_rate": 5e-4,
+    "optimizer.schedule": "constant",
+    "train.minibatch": 8,
+    "train.steps": 25,
+    "eval.groups": 64,
+}
 UPDATES_ALWAYS = {"filter.include_zero": True, "filter.skip_tied_batch": False}
 
 
 def step(flags: argparse.Namespace) -> dict:
     import jax
 
-    from ragen_jax.config.loading import apply, load_python_config
+    from ragen_jax.config.variants import preset
     from ragen_jax.training import start
     from ragen_jax.training.compiling import make_host_step, make_step, place_inputs
     from ragen_jax.training.experiment import build_experiment
@@ -48,9 +62,7 @@ def step(flags: argparse.Namespace) -> dict:
     }
     programs = []
     for make, own in sides.items():
-        made = build_experiment(
-            apply(load_python_config("frozen_lake:smollm2-135m")[0], LAKE | UPDATES_ALWAYS | own)
-        )
+        made = build_experiment(preset("smollm2-135m", LAKE | UPDATES_ALWAYS | own, {}))
         state, frozen = start.new_state(made, start.initial_actor(made))
         program = make(made.step, made.mesh, state)
         programs.append((program, made))
@@ -111,6 +123,34 @@ def grade(flags: argparse.Namespace) -> dict:
     return {"seconds": statistics.median(seconds), "rewards": sorted(rewards)}
 
 
+def learn(flags: argparse.Namespace) -> dict:
+    import ragen_jax
+    from ragen_jax.evaluation.episodes import Episode
+    from ragen_jax.evaluation.metrics import success_by_start, success_interval
+
+    claims = [
+        claim
+        for a, b in itertools.product(range(2, 10), repeat=2)
+        for claim in (
+            f"(x : Nat) (h : {a} * x + {b} = {a * b + b}) : x = {b}",
+            f"(n : Nat) : n + {a} < n + n + {a + b}",
+            f"(xs : List Nat) : ({a} :: {b} :: xs).length = xs.length + 2",
+            f"(xs : List Nat) : {a} ∈ xs ++ [{b}, {a}]",
+        )
+    ]
+    rows = (json.dumps({"statement": f"theorem claim {claim}"}) for claim in claims)
+    (data := flags.output / "theorems.jsonl").write_text("\n".join(rows))
+    settings = LEAN | {"envs.Lean.data": str(data), "seed.train": flags.seed}
+    began, run = time.perf_counter(), flags.output / "run"
+    ragen_jax.train(ragen_jax.load_config("lean", settings), run)
+    found = {"minutes": (time.perf_counter() - began) / 60}
+    for name in ("before", "latest"):
+        lines = map(json.loads, (run / f"rollouts/{name}.jsonl").read_text().splitlines())
+        wins, tries = success_by_start([Episode([], x["metadata"], 0) for x in lines])
+        found[name] = [wins.sum() / tries.sum(), *success_interval(wins, tries), len(tries)]
+    return found
+
+
 def wait(flags: argparse.Namespace) -> dict:
     import jax
 
@@ -140,12 +180,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    cases = {case.__name__: case for case in (step, smoke, recall, grade, wait)}
+    cases = {case.__name__: case for case in (step, smoke, recall, grade, learn, wait)}
     parser.add_argument("case", choices=cases)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--presets", nargs="+", default=["metamathqa", "search", "webshop", "deepcoder", "lean"]
     )
+    parser.add_argument("--seed", type=int, default=21, help="for learn")
     parser.add_argument("--data", type=Path, help="for recall: a file in HotpotQA's layout")
     flags = parser.parse_args()
     if flags.case == "recall" and not flags.data:

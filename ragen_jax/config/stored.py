@@ -104,7 +104,7 @@ def _is_of_a_library(reference: str) -> bool:
     folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
     return package in (*sys.stdlib_module_names, "ragen_jax") or any(
         _is_within(".type", reference, Path(x).resolve())
-        for x in (*folders, Path(user_code.__file__).parent)
+        for x in (*folders, os.path.dirname(user_code.__file__))
     )
 
 

@@ -1,6 +1,7 @@
 """Lean as an environment: its theorems, rewards and text."""
 
 import hashlib
+import random
 import re
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ STEP_REWARD = -0.1
 REWARDS = {Verdict.ACCEPTED: 1, Verdict.PROVED: 11, Verdict.REJECTED: -1, Verdict.TIMED_OUT: -1}
 PAID_TACTICS = 5  # so that no number of them is worth a proof
 _MOST_COMPLAINT = 600  # characters
+_USUAL_TACTICS = "intros simp omega rfl decide constructor assumption contradiction"
 _NAME = re.compile(r"^(?:theorem|lemma)\s+([^\s:({\[]+)", re.MULTILINE)
 _NO_PROOF = re.compile(r":=\s*+(by)?\s*+(sorry)?\s*+\Z")
 
@@ -95,6 +97,10 @@ class Lean(TaskSet[Theorem]):
             complaint = f"Rejected: {said.strip()[:_MOST_COMPLAINT]}\n"
         shown = f"{complaint}Goals:\n{self._goals}"
         return shown, reward, False, {"action_is_effective": self._goals != before}
+
+    def demonstrate(self, rng: random.Random, count: int) -> tuple[str, list[str]]:
+        """Tactics that take no argument, at random."""
+        return "", rng.choices(_USUAL_TACTICS.split(), k=count)
 
 
 def _claims(goals: str) -> set[str]:
