@@ -163,7 +163,7 @@ def as_json_lines(episodes: Sequence[Episode], env_ids: Sequence[int]) -> Iterat
     """Each episode as chat messages and metadata, as docs/evaluation.md describes."""
     for env_id, (history, metrics, group_id) in zip(env_ids, episodes, strict=True):
         first = history[0] if history else {}
-        has_system = first.get("system") and "messages" not in first
+        has_system = first and first["system"] and "messages" not in first
         messages = [{"role": "system", "content": first["system"]}] if has_system else []
         for turn in history[:-1]:
             messages += turn.get("messages", [{"role": "user", "content": turn["state"]}])
