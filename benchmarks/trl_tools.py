@@ -8,16 +8,14 @@ import argparse
 import json
 import random
 import tempfile
-import time
 from pathlib import Path
 
-import jax
 from datasets import Dataset
-from torch_baseline import faster_dtype
-from transformers import AutoTokenizer, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
+from transformers import AutoTokenizer
+from trl import GRPOTrainer
 from trl.chat_template_utils import qwen3_template
-from workload import medians, timed
+from trl_baseline import InTurns, trl_settings
+from workload import timed
 
 import ragen_jax
 from ragen_jax.cli.runtime import keep_compiled_programs
@@ -33,8 +31,8 @@ def noise(completions: list, **_: object) -> list[float]:
     return [random.SystemRandom().random() for _ in completions]
 
 
-class InTurns(TrainerCallback):
-    """Times each of TRL's steps, and takes one of ours after it."""
+class OurStep:
+    """Each call takes a step, and gives its time and its counts."""
 
     def __init__(self, model: Path, micro_batch: int) -> None:
         settings = {
@@ -53,17 +51,12 @@ class InTurns(TrainerCallback):
         self.state, frozen = start.new_state(made, start.initial_actor(made))
         self.step = make_host_step(made.step, made.mesh, self.state)
         self.inputs = frozen, *place_inputs(made.codec, 0, made.mesh)
-        self.max_reply, self.began, self.runs = made.config.rollout.max_reply, 0.0, []
+        self.max_reply = made.config.rollout.max_reply
 
-    def on_step_begin(self, *_: object, **__: object) -> None:
-        self.began = time.perf_counter()
-
-    def on_step_end(self, *_: object, **__: object) -> None:
-        theirs = time.perf_counter() - self.began
+    def __call__(self) -> dict[str, float]:
         seconds, (self.state, report) = timed(self.step, self.state, *self.inputs)
         counts = {x: float(report["train"][x]) for x in ("tokens", "tools/calls", "kept_groups")}
-        self.runs.append({"step": seconds, "trl_step": theirs} | counts)
-        print(self.runs[-1], flush=True)
+        return {"step": seconds} | counts
 
 
 def main() -> None:
@@ -71,28 +64,23 @@ def main() -> None:
     parser.add_argument("--workdir", required=True)
     parser.add_argument("--micro_batch", type=int, default=8, choices=(1, 2, 4, 8, 16, 32))
     parser.add_argument("--repeats", type=int, default=3)
-    flags, on_cpu = parser.parse_args(), jax.default_backend() == "cpu"
+    flags = parser.parse_args()
     keep_compiled_programs()
     with tempfile.TemporaryDirectory() as scratch:
         ragen_jax.export(flags.workdir, model := Path(scratch, "model"))
-        timer, tokenizer = InTurns(model, flags.micro_batch), AutoTokenizer.from_pretrained(model)
+        ours, tokenizer = OurStep(model, flags.micro_batch), AutoTokenizer.from_pretrained(model)
         tokenizer.response_template = qwen3_template  # our template writes calls as Qwen's does
-        settings = GRPOConfig(
-            output_dir=scratch,
-            max_steps=1 + flags.repeats,  # the first warms up
+        settings = trl_settings(
+            model,
+            scratch,
+            repeats=flags.repeats,
+            episodes=GROUPS * GROUP_SIZE,
+            micro_batch=flags.micro_batch,
             num_generations=GROUP_SIZE,
-            per_device_train_batch_size=flags.micro_batch,
-            gradient_accumulation_steps=GROUPS * GROUP_SIZE // flags.micro_batch,
-            max_completion_length=2 * timer.max_reply,
+            max_completion_length=2 * ours.max_reply,
             max_tool_calling_iterations=1,
             learning_rate=RATE,
             gradient_checkpointing=False,
-            model_init_kwargs={"dtype": "float32"},
-            bf16=faster_dtype(model, "cpu" if on_cpu else "cuda") == "bfloat16",
-            use_cpu=on_cpu,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
         )
         trainer = GRPOTrainer(
             str(model),
@@ -100,14 +88,12 @@ def main() -> None:
             settings,
             Dataset.from_list([{"prompt": [{"role": "user", "content": ""}]}] * GROUPS),
             processing_class=tokenizer,
-            callbacks=[timer],
+            callbacks=[timer := InTurns(ours)],
             environment_factory=Lockers,
         )
         trainer.train()
-    result = medians(timer.runs[1:])
-    result["trl_tokens"] = trainer.state.num_input_tokens_seen / settings.max_steps
+    result = timer.result(trainer)
     result["trl_calls"] = trainer.state.log_history[-1]["tools/call_frequency"]
-    result["step_ratio"] = result["trl_step"] / result["step"]
     print(json.dumps({name: round(value, 2) for name, value in result.items()}))
 
 
