@@ -1,7 +1,7 @@
 """The library for programs and notebooks. docs/api.md describes it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,18 +11,25 @@ from ragen_jax.compilation import keep_compiled_programs
 from ragen_jax.config.choosing import with_settings
 from ragen_jax.config.defaults import default_config
 from ragen_jax.config.stored import copied, make_playable
-from ragen_jax.config.validation import refuse_idle_settings, validate_each, validate_evaluation
+from ragen_jax.config.validation import (
+    refuse_idle_settings,
+    validate_each,
+    validate_evaluation,
+    validate_outside_agent,
+)
 from ragen_jax.envs import registry
 from ragen_jax.envs.host.processes import closing_servers
-from ragen_jax.errors import InputError
+from ragen_jax.errors import InputError, unknown
 from ragen_jax.evaluation import export as exporting
 from ragen_jax.evaluation import session
+from ragen_jax.evaluation.agents import ScriptAgent, function_agent
 from ragen_jax.evaluation.episodes import as_json_lines
-from ragen_jax.evaluation.evaluator import metrics_by_tag
+from ragen_jax.evaluation.evaluator import Result, metrics_by_tag
 from ragen_jax.evaluation.models import open_checkpoint, open_model, run_config
 from ragen_jax.evaluation.policy import Policy as Policy
 from ragen_jax.files import is_replaceable, user_path
 from ragen_jax.models.decoder import Decoder
+from ragen_jax.names import SCRIPTS
 from ragen_jax.report import page
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import read_metrics
@@ -58,26 +65,49 @@ def evaluate(
     *,
     step: int | str = "latest",
     collapse: bool = False,
+    agent: Callable[..., Sequence[Any]] | str | None = None,
+    split: str = "val",
 ) -> Evaluation:
-    """Plays a run folder's checkpoint, or a config's model. It writes no file."""
+    """Plays a run folder's checkpoint, a config's model, or another `agent` on their levels.
+
+    That is "solver", "random", or a function from a list of chats to a list of replies.
+    """
     keep_compiled_programs()
     if isinstance(source, ConfigDict):
-        config = with_settings(copied(source), settings, "eval").config
-        validate_evaluation(config, collapse)
-        model = start.model_of(config, None if step == "latest" else str(step))
+        config, folder = with_settings(copied(source), settings, "eval").config, None
     else:
         folder = RunFolder(os.fspath(source))
         chosen = with_settings(session.stored_config(folder), settings, "eval")
         refuse_idle_settings(sorted(chosen.typed))
-        make_playable(config := chosen.config, folder.path, chosen.typed)
-        validate_evaluation(config, collapse)
+        make_playable(config := chosen.config, folder.path, chosen.typed, split)
+    if agent is not None or config.api.url:
+        validate_outside_agent(config, collapse)
+        return _as_evaluation(_play_other(config, agent, split))
+    validate_evaluation(config, collapse)
+    if folder:
         model = open_checkpoint(folder, str(step))
-    results, params = session.play_model(config, model)
-    metrics = metrics_by_tag(results)
+    else:
+        model = start.model_of(config, None if step == "latest" else str(step))
+    results, params = session.play_model(config, model, split)
+    evaluation = _as_evaluation(results)
     for result in results if collapse else ():
-        metrics |= session.collapse_metrics(config, result, params)
+        evaluation.metrics.update(session.collapse_metrics(config, result, params))
+    return evaluation
+
+
+def _play_other(config: ConfigDict, agent: Any, split: str) -> list[Result]:
+    if agent is None:
+        with session.api_agent(config, split) as remote:
+            return session.play_agent(config, remote, split)
+    if not callable(agent) and agent not in SCRIPTS:
+        raise unknown("agent", str(agent), SCRIPTS)
+    own = function_agent(agent) if callable(agent) else ScriptAgent(agent)
+    return session.play_agent(config, own, split)
+
+
+def _as_evaluation(results: Sequence[Result]) -> Evaluation:
     episodes = [episode for result in results for episode in result.episodes]
-    return Evaluation(metrics, list(as_json_lines(episodes, range(len(episodes)))))
+    return Evaluation(metrics_by_tag(results), list(as_json_lines(episodes, range(len(episodes)))))
 
 
 def load_policy(source: _Path, settings: _Settings = None, *, step: int | str = "latest") -> Policy:

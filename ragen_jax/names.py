@@ -37,3 +37,7 @@ CONTEXT_MODES = ("full", "limited_multi_turn", "single_turn")
 def has_window(mode: str, window: int, max_turns: int) -> bool:
     """Whether a context mode ever forgets or rewords a turn."""
     return mode == "single_turn" or (mode != "full" and 0 < window < max_turns)
+
+
+SPLITS = ("val", "train")  # whose levels an evaluation plays
+SCRIPTS = ("solver", "random")  # the agents that need no model

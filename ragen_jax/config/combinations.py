@@ -49,6 +49,9 @@ CONFLICTS_IN_PLAY = (  # these hold for evaluation too
     Conflict(
         {"eval.swap_strategies": (True,), "strata.enabled": (False,)}, "there are no strategies"
     ),
+    Conflict(
+        {"model.step": Not(("latest",)), "model.path": ("builtin",)}, "only a run folder has steps"
+    ),
 )
 CONFLICTS = (
     Conflict(
@@ -65,6 +68,14 @@ CONFLICTS = (
     Conflict(
         _STRATA | {"warm_start.actions": ("solver",)},
         "StraTA's demonstrations follow a naive plan",
+    ),
+    Conflict(
+        {"warm_start.data": Not(("",)), "warm_start.actions": Not(("auto",))},
+        "the warm start imitates either a file or the environment's demonstrations",
+    ),
+    Conflict(
+        {"warm_start.min_reward": Not((0,)), "warm_start.filter": Not(("reward",))},
+        "only the filter `reward` has a threshold",
     ),
     Conflict(
         _ALONE | {"algorithm.estimator": Having(estimators, compares=True)},

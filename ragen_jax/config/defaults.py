@@ -1,5 +1,7 @@
 """Every setting: its default, which is the papers' and fixes its type; its limit; its meaning."""
 
+import json
+import re
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
@@ -35,12 +37,28 @@ OUTPUT_FORMATS = ("jsonl", "pkl")
 BATCH_KEYS = ("input_ids", "responses", "attention_mask", "loss_mask", "rm_scores")
 NON_TENSOR_KEYS = ("history", "metrics", "env_ids", "group_ids")
 
+
+def _are_options(text: str) -> bool:
+    try:
+        return not json.loads(text or "{}").keys() & {"model", "messages", "tools", "stream"}
+    except (ValueError, AttributeError, RecursionError):
+        return False
+
+
 _EPISODES = between(1, MOST_EPISODES)
 _MODEL = Limit(bool, "builtin, a folder or a Hugging Face model id")
 _FILE_NAME = Limit(lambda x: x.strip(".") and not set(x) & set("/\\"), "a file's name alone")
 _SEPARATOR = Limit(
     lambda x: x.split() == [x] and len(x) <= 16, "up to 16 characters without spaces"
 )
+_MINUTES = between(0, 10**7)
+_STEP = Limit(lambda x: x in ("latest", "best") or x.isdecimal(), "latest, best or a number")
+_URL = Limit(
+    re.compile(r"(https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./~%:@+-]*)?)?").fullmatch,
+    "an http or https URL without a password or a query",
+)
+_VARIABLE = Limit(re.compile(r"[A-Z_][A-Z\d_]*").fullmatch, "a variable's name, in capitals")
+_OPTIONS = Limit(_are_options, "a JSON object without `model`, `messages`, `tools` or `stream`")
 
 
 class Setting(NamedTuple):
@@ -59,6 +77,7 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
 
     "model.path": ("Qwen/Qwen2.5-3B-Instruct", _MODEL, "RL starts from this model."),
     "model.revision": ("", ANY, "Chooses a branch, tag or commit of a Hugging Face model id."),
+    "model.step": ("latest", _STEP, "If `model.path` is a run folder, this checkpoint is taken."),
     "model.chat_template": ("", ANY,
         "This Jinja file replaces the model's chat template. `tools` names one of ours, for a base "
         "model or one whose template shows no tools."),
@@ -93,9 +112,17 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
     "warm_start.actions": ("auto", one_of("auto", "naive", "solver"),
         "The warm start imitates naive actions, or a solver's for the supervised baseline. With "
         "`auto`, only the built-in model has a warm start, and it is naive."),
-    "warm_start.steps": (400, STEPS,
-        "This many supervised steps on demonstrations come before RL."),
-    "warm_start.episodes": (4, _EPISODES, "Each of those steps has this many episodes."),
+    "warm_start.data": ("", ANY,
+        "Any model's warm start imitates the transcripts of this JSONL file instead."),
+    "warm_start.filter": ("all", one_of("all", "success", "reward"),
+        "It takes all of them, the successful ones, or those with enough reward."),
+    "warm_start.min_reward": (0.0, between(-10**9, 10**9),
+        "Under the filter `reward`, a transcript's `total_reward` must be at least this."),
+    "warm_start.held_out": (0.05, between(0, 0.5),
+        "This share of the transcripts, and about 512 at most, measures the held-out loss."),
+    "warm_start.steps": (400, STEPS, "This many supervised steps come before RL."),
+    "warm_start.episodes": (4, _EPISODES,
+        "Each of those steps has this many episodes or, from a file under a window, turns."),
     "warm_start.learning_rate": (1e-5, above_zero(10),
         "Adam's learning rate peaks here, and falls to 0 along a cosine."),
 
@@ -148,6 +175,14 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
     "train.eval_first": (True, ANY, "Validates before RL."),
     "train.eval_every": (10, STEPS, "Validates after this many steps, or with 0 never."),
     "train.save_every": (50, STEPS, "Saves a checkpoint after this many steps, or with 0 never."),
+    "train.save_minutes": (0.0, _MINUTES,
+        "Also saves once this many minutes have passed without a checkpoint. 0 is off."),
+    "train.max_minutes": (0.0, _MINUTES,
+        "The command saves and stops in time to end within this many minutes. 0 is off."),
+    "train.keep": (3, limits.count_or_all(10**6, "all"),
+        "This many of the latest checkpoints are kept, and the best one."),
+    "train.save_groups": (2, between(-1, MOST_EPISODES),
+        "The episodes of this many groups of each step are saved, or with -1 of all."),
 
     "eval.tags": (("CoordSokoban",), limits.TAGS, "Validation plays these environments."),
     "eval.shares": ((), limits.SHARES,
@@ -166,6 +201,20 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
     "eval.top_k": (0, between(0, 2**20),
         "Only this many tokens are sampled from, before top-p applies. 0 turns it off."),
     "eval.swap_strategies": (False, ANY, "Each level is played under another level's strategy."),
+
+    "api.url": ("", _URL,
+        "Evaluation plays a model behind this OpenAI-compatible endpoint, and no local one."),
+    "api.model": ("", ANY, "The endpoint knows that model by this name."),
+    "api.key_variable": ("OPENAI_API_KEY", _VARIABLE,
+        "The key is read from this environment variable."),
+    "api.max_tokens": (1024, between(0, 2**20),
+        "A reply is cut at this many tokens, or with 0 at the endpoint's own limit."),
+    "api.options": ("", _OPTIONS, "These fields are added to each request, and null removes one."),
+    "api.concurrency": (16, between(1, 1024), "At most this many requests are open at a time."),
+    "api.retries": (8, between(0, 100),
+        "A request that is rate-limited, times out or meets a server's error is repeated up to "
+        "this many times."),
+    "api.timeout": (600.0, above_zero(10**5), "A request times out after this many seconds."),
 
     "algorithm.estimator": ("gae", function_from(estimators),
         "This function turns rewards into advantages."),

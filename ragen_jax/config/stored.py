@@ -61,14 +61,17 @@ def _is_own_type(name: str, value: Any) -> bool:
     return name.endswith(".type") and ":" in str(value)
 
 
-def make_playable(config: ConfigDict, folder: Path, given: Collection[str]) -> None:
+def make_playable(
+    config: ConfigDict, folder: Path, given: Collection[str], split: str = "val"
+) -> None:
     """Completes a stored `config`, to which the settings `given` have been applied.
 
     A folder may come from anyone, so only the user can let code run unconfined.
     """
+    tags = config.train.tags if split == "train" else config.eval.tags
     for name, value in (settings := flatten(config)).items():
         tag = name.split(".")[1] if name.startswith("envs.") else None
-        if name in given or tag not in config.eval.tags:
+        if name in given or tag not in tags:
             continue
         if name.endswith(UNSANDBOXED):
             apply(config, {name: False})
@@ -84,7 +87,7 @@ def make_playable(config: ConfigDict, folder: Path, given: Collection[str]) -> N
                 f"{name} names {library}, which the run's rows or its model could make do "
                 f"anything. If you trust the run, name it yourself: --config.{name}=..."
             )
-    for tag in config.eval.tags:
+    for tag in tags:
         own = config.envs.get(tag, {})
         for name in [name for name in own if own[name] == HIDDEN]:
             own[name] = all_settings(own.type).get(name, "")

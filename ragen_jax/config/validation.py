@@ -8,6 +8,7 @@ from ragen_jax.config.combinations import CONFLICTS_IN_PLAY, check_combinations
 from ragen_jax.config.defaults import MOST_EPISODES, MOST_EVALUATED, SETTINGS
 from ragen_jax.config.formats import check_format
 from ragen_jax.config.loading import flatten
+from ragen_jax.envs.host.secrets import HIDDEN
 from ragen_jax.envs.registry import TYPES, all_settings
 from ragen_jax.errors import InputError, unknown
 from ragen_jax.extensions import REGISTRIES, names_in
@@ -15,6 +16,7 @@ from ragen_jax.names import has_window
 
 _OF_EVALUATION = (
     "eval.",
+    "api.",
     "envs.",
     "rollout.",
     "strata.",
@@ -26,12 +28,14 @@ _OF_EVALUATION = (
     "model.tuning",
     "diagnostics.collapse_samples",
 )
+_MAY_HOLD_A_KEY = ("api.url", "api.key_variable")  # by mistake, which is then not repeated
 
 
 def require(config: ConfigDict, name: str, condition: bool, expected: str) -> None:
     """Unless `condition` holds, raises an error with the setting's value and what is `expected`."""
     if not condition:
-        raise InputError(f"Setting {name} is {flatten(config)[name]!r}, but must be {expected}.")
+        value = HIDDEN if name in _MAY_HOLD_A_KEY else repr(flatten(config)[name])
+        raise InputError(f"Setting {name} is {value}, but must be {expected}.")
 
 
 def validate_each(config: ConfigDict) -> None:
@@ -53,6 +57,8 @@ def validate_each(config: ConfigDict) -> None:
     most = MOST_EVALUATED // config.eval.group_size
     within = f"at most {most:,}, for {MOST_EVALUATED:,} episodes an evaluation"
     require(config, "eval.groups", config.eval.groups <= most, within)
+    if bool(config.api.url) != bool(config.api.model):
+        raise InputError("api.url (--api) and api.model (--api_model) must be given together.")
     check_combinations(config, CONFLICTS_IN_PLAY)
 
 
@@ -61,6 +67,14 @@ def validate_evaluation(config: ConfigDict, collapse: bool) -> None:
     validate_each(config)
     reasons = config.rollout.enable_think or not collapse
     require(config, "rollout.enable_think", reasons, "on for the collapse measures")
+
+
+def validate_outside_agent(config: ConfigDict, collapse: bool) -> None:
+    """All that the evaluation of an agent needs which is no local model."""
+    validate_each(config)
+    if collapse:
+        raise InputError("The collapse measures need a local model's log-probabilities.")
+    require(config, "strata.enabled", not config.strata.enabled, "false without a local model")
 
 
 def validate(config: ConfigDict) -> None:

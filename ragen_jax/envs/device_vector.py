@@ -85,6 +85,9 @@ class DeviceVectorEnv(VectorEnv[EpisodeState]):
         after = _merge(parts)
         return after._replace(done=after.done | reply.last), _stack(results)
 
+    def state_hashes(self, episodes: EpisodeState) -> np.ndarray:
+        return np.asarray(episodes.state_hash)
+
     def outcomes(self, episodes: EpisodeState) -> Outcomes:
         return Outcomes(episodes.success, episodes.num_actions, episodes.split_fallback)
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import operator
-import zlib
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -87,9 +86,12 @@ class HostVectorEnv(VectorEnv[HostBatch]):
     def observe(self, episodes: HostBatch) -> Text:
         return self._text(episodes.messages, self.message_capacity)
 
+    def state_hashes(self, episodes: HostBatch) -> np.ndarray:
+        return np.array(episodes.read(operator.attrgetter("state_hash")), np.uint32)
+
     def step(self, episodes: HostBatch, reply: Reply, keys: Array) -> tuple[HostBatch, TurnResult]:
         def play(episode: HostEpisode, text: bytes, given: bool, last: bool, ids: list) -> tuple:
-            state = zlib.crc32(episode.observation.encode()) * bool(given)
+            state = episode.state_hash * bool(given)
             if given:
                 return state, *episode.play_turn(text, last, ids)
             episode.finish()

@@ -98,6 +98,10 @@ class VectorEnv(ABC, Generic[Episodes]):
         """The user message of each row's next turn."""
 
     @abstractmethod
+    def state_hashes(self, episodes: Episodes) -> np.ndarray:
+        """Of each row's state, on the host. An episode's first one names its level."""
+
+    @abstractmethod
     def step(
         self, episodes: Episodes, reply: Reply, keys: Key[Array, " rows"]
     ) -> tuple[Episodes, TurnResult]:

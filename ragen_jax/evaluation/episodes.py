@@ -9,7 +9,8 @@ import jax
 from ragen_jax.envs.config import AnyEnvironment, EpisodeConfig
 from ragen_jax.envs.grid import GridEnvironment
 from ragen_jax.envs.host.environment import HostEnvironment
-from ragen_jax.envs.vector import VectorEnv
+from ragen_jax.envs.spec import EnvSpec
+from ragen_jax.envs.vector import Outcomes, VectorEnv
 from ragen_jax.methods.base import Method
 from ragen_jax.rollout.trajectories import Trajectories
 from ragen_jax.sharding import PyTree
@@ -18,7 +19,8 @@ from ragen_jax.text.messages import read_calls, shown, unpack
 from ragen_jax.text.span import Tokens, to_list
 from ragen_jax.text.tokenizer import Tokenizer
 
-TURN_RESULTS = ("actions", "reward", "penalty", "valid", "effective", "flagged")
+TURN_RESULTS = ("actions", "reward", "penalty", "valid", "effective", "flagged", "advantage")
+LEFT_OUT = ("env_failed", "request_failed", "too_long")  # the flags that are not the agent's doing
 
 
 class Episode(NamedTuple):
@@ -40,7 +42,7 @@ class Episode(NamedTuple):
     @property
     def counted(self) -> bool:
         """Whether its outcome is the policy's doing."""
-        return not (self.metrics.get("env_failed") or self.metrics.get("too_long"))
+        return not any(map(self.metrics.get, LEFT_OUT))
 
     @property
     def judged(self) -> bool:
@@ -57,9 +59,6 @@ def read_episodes(
 ) -> Iterator[Episode]:
     """`trajectories` is on the host, and of the one tag of `envs`."""
     (spec,), (system,) = envs.specs, envs.instructions
-    common: dict[str, Any] = {}
-    if isinstance(spec.env, GridEnvironment):
-        common["symbols"] = dict(zip(spec.env.symbols, spec.env.legend, strict=True))
     for index in range(len(trajectories.success)):
         one = row_of(trajectories, index)
         last_message = bytes(to_list(one.last_messages)).decode(errors="replace")
@@ -67,25 +66,42 @@ def read_episodes(
         history[0] = {"system": system, **history[0]}
         planned = method.annotate(one, history, lambda tokens: spelt(tokens, tokenizer))
         tokens = int(one.dialogue.replies.length.sum())
-        metrics: dict[str, Any] = {name: rounded(x) for name, x in (one.measures or {}).items()}
-        success = None if math.isnan(metrics.get("success", 0)) else bool(one.success)
-        metrics |= one.info or {}
-        metrics |= {
-            "tag": spec.tag,
-            "start": f"{one.turns.state_hashes[0]:08x}",
-            "success": spec.verdict(success),
-            **totals(history),
-            "num_actions": int(one.num_actions),
+        own = {
             "entropy": rounded(one.turns.entropies.sum() / max(tokens, 1)),
             "n_tokens": tokens,
             "cut_replies": int(one.turns.cut.sum()),
             "truncated": bool(one.truncated),
             "too_long": bool(one.too_long),
-            "split_fallback": bool(one.split_fallback),
         }
-        if one.failed is not None:
-            metrics["env_failed"] = bool(one.failed)
-        yield Episode(history, metrics | planned | common, first_group + index // envs.group_size)
+        metrics = outcome_metrics(spec, one, one.turns.state_hashes[0], history, own | planned)
+        yield Episode(history, metrics, first_group + index // envs.group_size)
+
+
+def outcome_metrics(
+    spec: EnvSpec,
+    one: Outcomes | Trajectories,
+    start: Any,
+    history: Sequence[dict[str, Any]],
+    own: dict[str, Any],
+) -> dict[str, Any]:
+    """One episode's metrics, around those that are its agent's `own`."""
+    metrics: dict[str, Any] = {name: rounded(x) for name, x in (one.measures or {}).items()}
+    success = None if math.isnan(metrics.get("success", 0)) else bool(one.success)
+    metrics |= one.info or {}
+    metrics |= {
+        "tag": spec.tag,
+        "start": f"{start:08x}",
+        "success": spec.verdict(success),
+        **totals(history),
+        "num_actions": int(one.num_actions),
+        **own,
+        "split_fallback": bool(one.split_fallback),
+    }
+    if one.failed is not None:
+        metrics["env_failed"] = bool(one.failed)
+    if isinstance(spec.env, GridEnvironment):
+        metrics["symbols"] = dict(zip(spec.env.symbols, spec.env.legend, strict=True))
+    return metrics
 
 
 def _turns(one: Trajectories, envs: VectorEnv, tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:

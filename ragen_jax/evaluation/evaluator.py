@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -11,57 +10,38 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
-from ragen_jax.build import build_envs, build_method, build_rollout, with_groups
+from ragen_jax.build import build_method, build_rollout
 from ragen_jax.diagnostics.cross_scoring import measure_collapse
 from ragen_jax.engine.engine import Engine
 from ragen_jax.engine.sampler import Sampling
-from ragen_jax.envs.device_vector import DeviceVectorEnv
-from ragen_jax.envs.spec import EnvSpec
-from ragen_jax.envs.vector import Script, VectorEnv
 from ragen_jax.errors import InputError
 from ragen_jax.evaluation.episodes import Episode, read_episodes
+from ragen_jax.evaluation.eval_sets import EvalSet, Tick, build_eval_sets
 from ragen_jax.evaluation.metrics import summarize
 from ragen_jax.methods.base import Method
 from ragen_jax.models.decoder import Params
 from ragen_jax.rollout.model_agent import ModelAgent, RolloutConfig
 from ragen_jax.rollout.planning import survey
 from ragen_jax.rollout.policy import roll_out
-from ragen_jax.rollout.scripted import play_script
 from ragen_jax.rollout.sequences import Scorer
 from ragen_jax.rollout.trajectories import Trajectories
-from ragen_jax.sharding import PyTree, constrain, fetched, shard_count
+from ragen_jax.sharding import PyTree, constrain, shard_count
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.tokenizer import Tokenizer
 
 _SURVEYED_EPISODES = 64
 _DIAGNOSED_EPISODES = 1024
 
-Tick = Callable[[int], object]  # is told how many more episodes are done
-
 
 @dataclasses.dataclass(frozen=True)
-class Evaluator:
-    """One tag's levels. They depend on the seed alone, not on the policy or the chunk size."""
+class Evaluator(EvalSet):
+    """One tag's levels, with all but the weights that a model needs to play them."""
 
-    groups: int
     method: Method
     rollout: RolloutConfig  # of one chunk
     tokenizer: Tokenizer
     codec: Codec
     mesh: Mesh
-    seed: int
-
-    @property
-    def spec(self) -> EnvSpec:
-        return self.rollout.envs.specs[0]
-
-    @property
-    def tag(self) -> str:
-        return self.spec.tag
-
-    @property
-    def episodes(self) -> int:
-        return self.groups * self.rollout.envs.group_size
 
     def play(self, params: Params, tick: Tick = int) -> Trajectories:
         """The policy's episodes on all the levels, as NumPy arrays."""
@@ -73,23 +53,7 @@ class Evaluator:
             with jax.set_mesh(self.mesh):
                 return roll_out(agent, key, first_group)
 
-        return self._in_chunks(run, tick)
-
-    def random_success(self) -> float | None:
-        """Of random actions on the same levels; None if the environment has no such figure."""
-        if not self.spec.acts_at_random:
-            return None
-        rate = self._scripted_success(self.rollout.envs, Script.RANDOM)
-        return rate if self.spec.gives_verdict else None
-
-    def solver_success(self) -> float | None:
-        """Of shortest solutions, planned anew each turn, under the same budget and slips."""
-        envs = dataclasses.replace(self.rollout.envs, shows_solutions=True)
-        return self._scripted_success(envs, Script.DEMONSTRATION) if self.spec.has_solver else None
-
-    def solution_lengths(self) -> np.ndarray:
-        """Each episode's fewest actions to success; -1 without a solver."""
-        return self._in_chunks(functools.partial(_solve, self.rollout.envs))
+        return self.in_chunks(run, tick)
 
     def collapse(self, params: Params, trajectories: Trajectories, samples: int) -> PyTree:
         """The collapse measures, on samples from all over `trajectories`."""
@@ -101,37 +65,40 @@ class Evaluator:
         sizes = self.codec.vocab_size, samples
         return jax.device_get(_collapse(self.rollout, self.mesh, *sizes, *inputs))
 
-    def _scripted_success(self, envs: VectorEnv, script: Script) -> float:
-        return float(self._in_chunks(lambda *at: play_script(envs, script, *at).success).mean())
 
-    def _in_chunks(self, run: Callable[[Array, int], PyTree], tick: Tick = int) -> PyTree:
-        envs, key, chunks = self.rollout.envs, jax.random.key(self.seed), []
-        for first in range(0, self.groups, envs.groups):
-            chunks.append(jax.tree.map(np.array, fetched(run(key, first))))
-            tick(min(envs.groups, self.groups - first) * envs.group_size)
-        return jax.tree.map(lambda *x: np.concatenate(x)[: self.episodes], *chunks)
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Any agent's episodes on one tag."""
 
-
-class Result(NamedTuple):
-    evaluator: Evaluator
-    trajectories: Trajectories
+    eval_set: EvalSet
     episodes: list[Episode]
+    measures: Sequence[str]  # the further metrics that each of them has
 
     @property
     def metrics(self) -> dict[str, float]:
-        measures = sorted(set(self.trajectories.measures or ()) - {"success"})
-        return summarize(self.episodes, measures)
+        return summarize(self.episodes, sorted(set(self.measures) - {"success"}))
 
 
-def evaluate(evaluators: Sequence[Evaluator], params: Params, tick: Tick = int) -> list[Result]:
+@dataclasses.dataclass(frozen=True)
+class ModelResult(Result):
+    """A local model's, which has its token ids too."""
+
+    eval_set: Evaluator
+    trajectories: Trajectories
+
+
+def evaluate(
+    evaluators: Sequence[Evaluator], params: Params, tick: Tick = int
+) -> list[ModelResult]:
     """Groups are numbered on from one tag to the next."""
     results, groups = [], 0
     for evaluator in evaluators:
         trajectories = evaluator.play(params, tick)
         episodes = read_episodes(
-            trajectories, evaluator.method, evaluator.rollout.envs, evaluator.tokenizer, groups
+            trajectories, evaluator.method, evaluator.envs, evaluator.tokenizer, groups
         )
-        results.append(Result(evaluator, trajectories, list(episodes)))
+        measures = list(trajectories.measures or ())
+        results.append(ModelResult(evaluator, list(episodes), measures, trajectories))
         groups += evaluator.groups
     return results
 
@@ -139,34 +106,27 @@ def evaluate(evaluators: Sequence[Evaluator], params: Params, tick: Tick = int) 
 def metrics_by_tag(results: Sequence[Result]) -> dict[str, float]:
     """By names such as "CoordSokoban/success"."""
     return {
-        f"{result.evaluator.tag}/{name}": value
+        f"{result.eval_set.tag}/{name}": value
         for result in results
         for name, value in result.metrics.items()
     }
 
 
 def build_evaluators(
-    config: ConfigDict, engine: Engine, tokenizer: Tokenizer, mesh: Mesh
+    config: ConfigDict, engine: Engine, tokenizer: Tokenizer, mesh: Mesh, split: str = "val"
 ) -> list[Evaluator]:
-    """One for each of `eval.tags`."""
-    settings, whole, shards = config.eval, build_envs(config, "eval"), shard_count(mesh, "rows")
+    """One for each of `build_eval_sets`."""
+    settings, evaluators, method = config.eval, [], build_method(config, "eval")
     sampling = Sampling(settings.temperature, settings.top_p, settings.top_k)
-    evaluators, method = [], build_method(config, "eval")
-    for spec in whole.specs:
-        if spec.count:
-            spec = dataclasses.replace(spec, groups=min(spec.groups, spec.count))
-        groups = min(spec.groups, max(1, settings.batch // settings.group_size))
-        chunk = with_groups(
-            dataclasses.replace(whole, specs=(spec,)), -(-groups // shards) * shards
-        )
-        found = survey(chunk, _SURVEYED_EPISODES)
-        if settings.swap_strategies and chunk.groups < 2:
+    for own in build_eval_sets(config, split, shard_count(mesh, "rows")):
+        found = survey(own.envs, _SURVEYED_EPISODES)
+        if settings.swap_strategies and own.envs.groups < 2:
             raise InputError("eval.swap_strategies needs two levels at a time. Raise eval.batch.")
         planned, rollout, codec = build_rollout(
-            config, method, engine, tokenizer, chunk, found, sampling
+            config, method, engine, tokenizer, own.envs, found, sampling
         )
         evaluators.append(
-            Evaluator(spec.groups, planned, rollout, tokenizer, codec, mesh, config.seed.val)
+            Evaluator(own.envs, own.groups, own.seed, planned, rollout, tokenizer, codec, mesh)
         )
     return evaluators
 
@@ -187,8 +147,3 @@ def _collapse(
         return constrain(
             measure_collapse(scorer, rollout.budget, params, trajectories, key, samples)
         )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _solve(envs: DeviceVectorEnv, key: Array, first_group: Array) -> Array:
-    return envs.solution_lengths(envs.reset(key, first_group)[0])

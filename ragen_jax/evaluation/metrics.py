@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ragen_jax.evaluation.episodes import Episode
+from ragen_jax.evaluation.episodes import LEFT_OUT, Episode
 
 _Z_95 = 1.959964
 
@@ -18,7 +18,7 @@ def summarize(episodes: Sequence[Episode], measures: Sequence[str] = ()) -> dict
     An episode that is left out is in no figure but the share of those like it.
     """
     counted = [episode for episode in episodes if episode.counted]
-    left_out = {"env_failed", "too_long"} & set(episodes[0].metrics)
+    left_out = set(LEFT_OUT) & set(episodes[0].metrics)
     counts = {name: mean_of(episodes, name) for name in sorted(left_out)}
     counts["distinct_levels"] = float(len({episode.metrics["start"] for episode in counted}))
     if not counted:

@@ -13,7 +13,7 @@ from ragen_jax.config.defaults import OUTPUT_FORMATS
 from ragen_jax.config.loading import named_files
 from ragen_jax.errors import InputError
 from ragen_jax.evaluation.episodes import row_of
-from ragen_jax.evaluation.evaluator import Result
+from ragen_jax.evaluation.evaluator import ModelResult, Result
 from ragen_jax.evaluation.rollout_files import is_rollout_file, write_jsonl, write_pkl
 from ragen_jax.files import check_not_input, check_writable
 from ragen_jax.rollout.trajectories import Dialogue
@@ -58,19 +58,20 @@ def write_output(
     if path.suffix == ".jsonl":
         write_jsonl(path, episodes)
         return
-    arrays = _arrays(results) if output.keep_batch_keys else {}
-    batch = {name: arrays[name] for name in output.keep_batch_keys}
+    with_ids = [x for x in results if isinstance(x, ModelResult) and output.keep_batch_keys]
+    arrays = _arrays(with_ids) if with_ids else {}
+    batch = {name: arrays[name] for name in output.keep_batch_keys if arrays}
     meta_info = meta_info if output.keep_meta_info else {}
     write_pkl(path, episodes, batch, output.keep_non_tensor_keys, meta_info)
 
 
-def _arrays(results: Sequence[Result]) -> dict[str, np.ndarray]:
+def _arrays(results: Sequence[ModelResult]) -> dict[str, np.ndarray]:
     """Padded on the right. As upstream's, the last three are aligned with `input_ids[:, 1:]`."""
     rows = []
-    for evaluator, trajectories, episodes in results:
-        windowed = evaluator.rollout.budget.context.windowed
-        for index, episode in enumerate(episodes):
-            rows.append((list(_spans(row_of(trajectories.dialogue, index), windowed)), episode))
+    for result in results:
+        windowed, dialogue = result.eval_set.rollout.budget.context.windowed, result.trajectories[0]
+        for index, episode in enumerate(result.episodes):
+            rows.append((list(_spans(row_of(dialogue, index), windowed)), episode))
     shape = len(rows), max(sum(len(ids) for ids, _ in spans) for spans, _ in rows)
     input_ids, attention_mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
     sampled, scores = np.zeros(shape, bool), np.zeros(shape, np.float32)

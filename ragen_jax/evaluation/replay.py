@@ -1,24 +1,19 @@
-"""Plays replies that come from outside: from a file, or from a person."""
+"""Plays chosen levels with replies from a file, or from a person."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from ragen_jax.envs.episode import TurnResult
 from ragen_jax.envs.spec import EnvSpec
-from ragen_jax.envs.vector import Reply, VectorEnv
-from ragen_jax.evaluation.episodes import as_state, rounded, row_of, turn_results
-from ragen_jax.rollout.episodes import Keys, run_episodes
-from ragen_jax.text.format import as_strings, as_text
-from ragen_jax.text.span import Text
-
-_LEAST_CAPACITY = 256
+from ragen_jax.envs.vector import VectorEnv
+from ragen_jax.evaluation.episodes import TURN_RESULTS
+from ragen_jax.evaluation.text_agent import Answer, TextAgent, Turn
+from ragen_jax.rollout.episodes import run_episodes
 
 # From a turn's number and each row's message to its reply. None ends that row's episode.
-Answer = Callable[[int, list[str]], Sequence[str | None]]
+Replies = Callable[[int, list[str]], Sequence[str | None]]
 
 
 class Replayed(NamedTuple):
@@ -30,59 +25,23 @@ class Replayed(NamedTuple):
 
 
 def replay(
-    envs: VectorEnv, spec: EnvSpec, seeds: Sequence[int], levels: Sequence[Any], answer: Answer
+    envs: VectorEnv, spec: EnvSpec, seeds: Sequence[int], levels: Sequence[Any], replies: Replies
 ) -> list[Replayed]:
     """An episode of `spec` for each seed, under the rules of `envs`. See `VectorEnv.reset_each`."""
+
+    def player(turn: Turn) -> list[Answer | None]:
+        texts = replies(turn.number, [log.history[-1]["state"] for log in turn.logs])
+        return [None if (x := texts[row]) is None else Answer(x) for row in turn.waiting]
+
     specs = (replace(spec, groups=len(seeds)),)
     envs = replace(envs, specs=specs, group_size=1, whole_texts=True)
-    episodes, keys = envs.reset_each(np.array(seeds, np.uint32), levels)
-    return run_episodes(envs, _TextAgent(envs, answer), episodes, keys)
-
-
-class _Progress(NamedTuple):
-    messages: list[str]
-    turns: list[list[dict[str, Any]]]  # by row
-    number: int = 0
-
-
-@dataclass(frozen=True)
-class _TextAgent:
-    """An `Agent` that a Python function replies for. A reply may leave out the opening tag."""
-
-    traceable: ClassVar[bool] = False
-
-    envs: VectorEnv
-    answer: Answer
-
-    def begin(self, episodes: Any, messages: Text, keys: Keys) -> _Progress:
-        return _Progress(self._read(messages), [[] for _ in range(self.envs.rows)])
-
-    def reply(self, state: _Progress, episodes: Any, keys: Keys) -> tuple[_Progress, Reply, Any]:
-        replies, tag = self.answer(state.number, state.messages), self.envs.config.opening_tag
-        written = [(x or "").lstrip().removeprefix(tag) if tag else x or "" for x in replies]
-        texts = [x.encode(errors="replace") for x in written]
-        # A few capacities, since each is compiled.
-        capacity = max(_LEAST_CAPACITY, *(1 << (len(x) - 1).bit_length() for x in texts))
-        given: Any = ~np.asarray(episodes.done) & [x is not None for x in replies]
-        return state, Reply(as_text(texts, capacity), given), given
-
-    def observe(
-        self, state: _Progress, given: np.ndarray, result: TurnResult, messages: Text
-    ) -> tuple[_Progress, None]:
-        result, env = jax.device_get(result), self.envs.specs[0].env
-        numbers = result.reward, result.penalty, result.valid, result.effective
-        for row, actions in enumerate(as_strings(result.actions)):
-            if given[row]:
-                own = row_of(numbers, row)
-                state.turns[row].append(turn_results(actions, env, self.envs.config, *own))
-        return state._replace(messages=self._read(messages), number=state.number + 1), None
-
-    def finish(self, state: _Progress, records: None, episodes: Any, keys: Keys) -> list[Replayed]:
-        final = self.envs.outcomes(episodes).final_rewards
-        for row, turns in enumerate(state.turns):
-            if turns and final is not None:
-                turns[-1]["reward"] = rounded(turns[-1]["reward"] + final[row])
-        return list(map(Replayed, state.turns, state.messages, self.envs.endings(episodes)))
-
-    def _read(self, messages: Text) -> list[str]:
-        return [as_state(message, self.envs)["state"] for message in as_strings(messages)]
+    starts = envs.reset_each(np.array(seeds, np.uint32), levels)
+    logs, episodes = run_episodes(envs, TextAgent(envs, player, envs.rows), *starts)
+    return [
+        Replayed(
+            [{k: turn[k] for k in TURN_RESULTS if k in turn} for turn in log.history[:-1]],
+            log.history[-1]["state"],
+            ending,
+        )
+        for log, ending in zip(logs, envs.endings(episodes), strict=True)
+    ]

@@ -11,10 +11,11 @@ from ragen_jax.evaluation.evaluator import Result
 
 LOSSES = {
     "env_failed": "the episodes are left out, since the environment failed.",
+    "request_failed": "the episodes are left out, since a request for a reply failed.",
     "too_long": "the episodes are left out, since their task does not fit in rollout.max_context.",
     "truncated": "the episodes filled rollout.max_context, and ended there.",
     "cut_observations": "the episodes had an observation cut at max_observation.",
-    "cut_replies": "the replies were cut, at rollout.max_reply or at the end of the context.",
+    "cut_replies": "the replies were cut, at their limit of tokens or at the end of the context.",
 }
 
 
@@ -29,8 +30,8 @@ def metric_lines(results: Sequence[Result], by_tag: Mapping[str, float]) -> Iter
 
 def comparison_lines(result: Result) -> Iterator[str]:
     """What a success rate is to be judged by."""
-    evaluator, found = result.evaluator, result.metrics
-    size, distinct = evaluator.rollout.envs.group_size, int(found["distinct_levels"])
+    evaluator, found = result.eval_set, result.metrics
+    size, distinct = evaluator.envs.group_size, int(found["distinct_levels"])
     repeats = f" ({distinct} distinct)" * (distinct < evaluator.groups)
     yield f"{evaluator.tag}, {evaluator.groups} levels{repeats} x {size} episode(s):"
     yield from (f"  {found[name]:.1%} of {x}" for name, x in LOSSES.items() if found.get(name))
@@ -50,7 +51,7 @@ def comparison_lines(result: Result) -> Iterator[str]:
     else:
         yield f"  solver         {solver:6.1%}"
         yield "  shortest solution  episodes  success"
-        lengths = evaluator.solution_lengths()[result.trajectories.counted]
+        lengths = evaluator.solution_lengths()[[x.judged for x in result.episodes]]
         for length in np.unique(lengths[lengths >= 0]):
             own = success[lengths == length]
             yield f"  {length:>17}  {len(own):>8}  {own.mean():>7.1%}"
@@ -60,9 +61,9 @@ def comparison_lines(result: Result) -> Iterator[str]:
 
 def _share_in_training_split(result: Result) -> float | None:
     """None unless the levels are from a file, and of the shape that the generator makes."""
-    if (levels := result.evaluator.spec.levels) is None:
+    if (levels := result.eval_set.spec.levels) is None:
         return None
-    env = result.evaluator.spec.device_env
+    env = result.eval_set.spec.device_env
     generated = jax.eval_shape(env.reset, jax.random.key(0))
     if jax.tree.map(np.shape, generated) != jax.tree.map(lambda x: x.shape[1:], levels.states):
         return None

@@ -33,8 +33,11 @@ _INCIDENTAL = (
     "mesh.",
     "output.",
     "wandb.",
+    "api.",
     "train.steps",
-    "train.save_every",
+    "train.save_",
+    "train.keep",
+    "train.max_minutes",
     "train.micro_batch",
     "model.tuning",
 )

@@ -74,6 +74,7 @@ def _read_episode(place: str, line: Line) -> tuple[dict[str, Any], dict[str, Any
     episode["too_long"] = bool(metadata.get("too_long"))
     episode["truncated"] = bool(metadata.get("truncated"))
     episode["failed"] = bool(metadata.get("env_failed"))
+    episode["unanswered"] = bool(metadata.get("request_failed"))
     episode |= {name: str(metadata[name]) for name in ("strategy", "judgment") if name in metadata}
     return episode, {
         "tag": str(metadata.get("tag", "untagged")),

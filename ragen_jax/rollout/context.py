@@ -20,7 +20,7 @@ from ragen_jax.text import chat
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.conversation import ChatEncoder
 from ragen_jax.text.format import join, literal
-from ragen_jax.text.messages import Message, Preamble
+from ragen_jax.text.messages import Message, Preamble, shown
 from ragen_jax.text.parse import opening_tag
 from ragen_jax.text.span import Span, Text, Tokens, concatenate, cut, flatten, resize, to_list, when
 from ragen_jax.text.tokenizer import Tokenizer
@@ -35,6 +35,14 @@ class PastTurn(NamedTuple):
     prompt: Tokens
     reply: Tokens
     actions: Text  # those that ran
+
+
+class Exchange(NamedTuple):
+    """A turn of one episode as plain messages, for an agent or a transcript that has no ids."""
+
+    messages: list[Message]  # the environment's
+    reply: Message
+    actions: str = ""  # those that ran
 
 
 class TurnSize(NamedTuple):
@@ -66,6 +74,11 @@ class Context:
     def remember(self, codec: Codec, history: Span, turn: PastTurn) -> Span:
         """The history of the turn after `turn`."""
         return close_reply(codec, turn.reply)
+
+    def chat(self, past: Sequence[Exchange], latest: list[Message]) -> list[Message]:
+        """What follows the system prompt before the next reply, as messages."""
+        seen = past[max(0, len(past) + 1 - self.turns) :] if self.windowed else past
+        return [x for turn in seen for x in (*turn.messages, turn.reply)] + latest
 
     def most_tokens(self, codec: Codec, size: TurnSize) -> int:
         """Of any sequence, after its system prefix. No text has more tokens than bytes."""
@@ -133,6 +146,12 @@ class PinnedWindow(ChatWindow):
         later = _pushed(_pushed(later, when(~opens, own)), reply)
         return jax.tree.map(lambda x, xs: jnp.concatenate([x[:, None], xs], 1), first, later)
 
+    def chat(self, past: Sequence[Exchange], latest: list[Message]) -> list[Message]:
+        if len(past) < self.turns:
+            return super().chat(past, latest)
+        oldest, *others = past[1 - self.turns :]
+        return super().chat([oldest._replace(messages=past[0].messages), *others], latest)
+
 
 @dataclass(frozen=True)
 class TextWindow(Context):
@@ -151,6 +170,13 @@ class TextWindow(Context):
     def remember(self, codec: Codec, history: Span, turn: PastTurn) -> Span:
         nothing = when(turn.actions.length == 0, literal(NO_ACTION))
         return _pushed(history, join(turn.message, PLAYED, turn.actions, nothing, END_OF_TURN))
+
+    def chat(self, past: Sequence[Exchange], latest: list[Message]) -> list[Message]:
+        earlier = (
+            shown(turn.messages) + PLAYED + (turn.actions or NO_ACTION) + END_OF_TURN
+            for turn in past[max(0, len(past) + 1 - self.turns) :]
+        )
+        return [{"role": "user", "content": "".join(earlier) + shown(latest)}]
 
     def most_tokens(self, codec: Codec, size: TurnSize) -> int:
         current = size.message + codec.before_reply.capacity + size.reply

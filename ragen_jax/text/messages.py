@@ -13,6 +13,7 @@ ROLES = ("system", "user", "assistant", "tool")
 
 _MALFORMED = 'a call must be one JSON object, as in {"name": "tool", "%s": {"x": 1}}'
 _JSON = json.JSONDecoder(strict=False)  # models write real line breaks inside code
+_TAG = re.compile(f"(?={CALL}|{END_CALL}|{END_THINK})<")  # within a call, it would end it
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
 
@@ -128,10 +129,28 @@ def _has(call: dict[str, Any], key: str) -> bool:
     return key in call or not any(isinstance(x, dict) and x for x in call.values())
 
 
-def write_call(name: str, arguments: Mapping[str, Any]) -> str:
-    """A call that `read_calls` reads."""
-    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-    return f"{CALL}\n{call}\n{END_CALL}"
+def write_call(name: str, arguments: Mapping[str, Any] | str) -> str:
+    """A call that `read_calls` reads. An API gives `arguments` as text, which may be no JSON."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    call = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": {text}}}'
+    return "\n".join([CALL, _TAG.sub(r"\\u003c", call), END_CALL])
+
+
+def as_reply_text(message: Message, with_reasoning: bool = True) -> str:
+    """The inverse of `parsed`: an assistant's message as a local model would have written it."""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    try:
+        functions = [call["function"] for call in message.get("tool_calls") or ()]
+        calls = [write_call(x["name"], x.get("arguments") or {}) for x in functions]
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"tool_calls is {message['tool_calls']!r:.80}, but each call must have a function "
+            "with a name and arguments"
+        ) from error
+    text = "\n".join(filter(None, [message["content"], *calls]))
+    if with_reasoning and reasoning and END_THINK not in text:
+        return f"{THINK}{reasoning}{END_THINK}{text}"
+    return text
 
 
 def parsed(reply: str) -> Message:

@@ -184,7 +184,7 @@ def run_validation(
         console.sample_episode(episodes[0])
     for result in results:
         sample = format_first_turns(result.episodes, _SAMPLED_INPUTS)
-        log.write_text(int(state.step), f"val/{result.evaluator.tag}/reasonings", sample)
+        log.write_text(int(state.step), f"val/{result.eval_set.tag}/reasonings", sample)
     if distributed.is_leader():
         write_jsonl(folder.rollouts / ("before.jsonl" if first else "latest.jsonl"), episodes)
     return {f"val/{name}": value for name, value in metrics_by_tag(results).items()}

@@ -38,6 +38,7 @@ _FREE_ON_RESUME = (
     "rollout.gather_weights",
     "seed.val",
     "eval.",
+    "api.",
     "diagnostics.collapse_",
     "early_stop.",
     "mesh.",

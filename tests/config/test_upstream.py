@@ -358,7 +358,7 @@ def test_a_bad_file_is_reported_with_its_line(text, message):
         (["use_critic=false"], ["gae needs a critic"]),
         ([f"{SOKOBAN}.env_config.render_mode=rgb_array"], ["text only"]),
         (["es_manager.train.env_configs.tags=[game_2048]"], ["2048 is not in ragen-jax yet"]),
-        (["model_config.model_name=x"], ["through an API"]),
+        (["model_config.model_name=x"], ["model_info", "gpt-4o"]),
         (["seed.val=${seed.val}"], ["draws on itself"]),
         (["algorithm.adv_estimator=remax"], ["remax", "gae, grpo, rloo"]),
         ([f"{A}.use_kl_loss=True", "algorithm.use_kl_in_reward=True"], ["both on"]),

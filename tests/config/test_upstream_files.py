@@ -19,7 +19,7 @@ from tests.cli.small_run import ROOT, assert_refused
 pytestmark = pytest.mark.filterwarnings("ignore:These keys", "ignore:trainer.resume_from_path")
 
 A, R = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
-LATER = {"_9_2048": "2048", "_10_rubikscube": "cube", "evaluate_api_llm": "API"}
+LATER = {"_9_2048": "2048", "_10_rubikscube": "cube"}
 BASE = """\
 defaults: [ppo_trainer, envs]
 model_path: some/model
@@ -219,7 +219,7 @@ def test_each_of_upstreams_own_files(reference, capsys):
     """And its name means the same without the file, but for its prompts and how it is batched."""
     folder = reference / "upstream/config"
     names = [file.stem for file in folder.glob("*.yaml") if file.stem not in ("envs", *LATER)]
-    assert len(names) == 15
+    assert len(names) == 16
     for name in names:
         assert main(["config", f"--config-dir={folder}", "--config-name", name]) == 0
         theirs = flatten(ragen_jax.load_config(folder / f"{name}.yaml"))

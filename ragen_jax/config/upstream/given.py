@@ -76,6 +76,17 @@ class Given:
             raise self.fault(key, f"cannot be resolved: {first_line(error)}") from error
         return value
 
+    def entry(self, section: str, name: str) -> Any:
+        """Of a table whose names may have dots, which the command line takes for nesting."""
+        table = self._unresolved([section])
+        if not isinstance(table, dict):
+            return None
+        found, typed = copy.deepcopy(table.get(name)), self.effective(f"{section}.{name}")
+        if "." in name and isinstance(found, dict):
+            _merge(found, typed or {})
+            return found
+        return typed
+
     def fault(self, key: str, problem: str) -> InputError:
         return InputError(f"{key} ({self.places.get(key, 'by default')}) {problem}")
 

@@ -6,10 +6,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ragen_jax.config.upstream import custom_envs
+from ragen_jax.config.upstream import custom_envs, providers
 from ragen_jax.config.upstream.given import Given
 from ragen_jax.config.upstream.keys import ACTOR, DIRECT, JOINT, MODEL, ROLLOUT
-from ragen_jax.config.upstream.names import OF_API
 from ragen_jax.errors import InputError, unknown
 from ragen_jax.extensions import estimators
 
@@ -70,7 +69,10 @@ ECHOES = {
     },
 }
 # Upstream would do something else, which the notice says. None changes an update.
-_KEPT, _ANALYSED = "the last three and the best are kept", "the training batch is analysed"
+_KEPT, _ANALYSED = (
+    "train.keep says how many are kept, beside the best",
+    "the training batch is analysed",
+)
 DIFFERENT = {
     "trainer.max_actor_ckpt_to_keep": _KEPT,
     "trainer.max_critic_ckpt_to_keep": _KEPT,
@@ -111,7 +113,7 @@ KNOWN = [*DIRECT, *JOINT, *FIXED, *_OF_ANALYSIS, *ECHOES, *DIFFERENT]
 def is_upstreams(key: str) -> bool:
     """For a name that is no setting of ours. A section that both have counts as ours."""
     sections = {x.partition(".")[0] for x in KNOWN} - {"algorithm", "lora", "seed", "output"}
-    sections |= {custom_envs.SECTION, *OF_API}
+    sections |= {custom_envs.SECTION, providers.SECTION}
     is_known = key in KNOWN or (MEANINGLESS.fullmatch(key) and not key.startswith("envs."))
     return key.startswith("+") or key.partition(".")[0] in sections or bool(is_known)
 
@@ -119,7 +121,9 @@ def is_upstreams(key: str) -> bool:
 def check_known(given: Given) -> None:
     """Refuses a key that nobody has, and notes those that mean nothing."""
     for key in given.places:
-        is_read_elsewhere = re.match(rf"hydra($|\.)|{custom_envs.SECTION}\..*\.", key)
+        is_read_elsewhere = re.match(
+            rf"hydra($|\.)|({custom_envs.SECTION}|{providers.SECTION})\..*\.", key
+        )
         if key in DIFFERENT and given.get(key) is not None:
             given.idle[key] = DIFFERENT[key]
         elif key in KNOWN or is_read_elsewhere or _is_empty_section(given, key):

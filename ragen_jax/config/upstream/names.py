@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from ragen_jax.config.loading import apply, load_python_config
 from ragen_jax.config.origins import NAME
 
+OF_API = "evaluate_api_llm"
 _COMMON = {
     "recipe": "dapo",
     "rollout.actions_left": "budget",
@@ -25,6 +26,7 @@ _COMMON = {
 NAMES: dict[str, tuple[str, dict[str, Any]]] = {
     "base": ("sokoban", {}),
     "eval": ("sokoban", {"eval.groups": 32, "eval.group_size": 16}),
+    OF_API: ("sokoban", {"eval.groups": 256, "eval.temperature": 0}),
     "_1_bandit": ("bandit", {}),
     "_2_sokoban": ("sokoban", {}),
     "_3_frozen_lake": ("frozen_lake", {"envs.CoordFrozenLake.success_rate": 1.0}),
@@ -65,7 +67,6 @@ NAMES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"eval.temperature": 0, "rollout.max_turns": 10},
     ),
 }
-OF_API = ("model_config", "model_info")  # the sections of evaluate_api_llm
 # By config name, tag or environment type.
 NOT_YET = {
     name: f"{what} is not in ragen-jax yet"
@@ -73,7 +74,6 @@ NOT_YET = {
         "2048": ("_9_2048", "game_2048"),
         "the Rubik's cube": ("_10_rubikscube", "rubikscube"),
         "ALFWorld": ("_9_alfworld", "alfworld", "Alfworld", "AlfworldOOD"),
-        "evaluation through an API": ("evaluate_api_llm",),
     }.items()
     for name in names
 }

@@ -12,7 +12,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ragen_jax.config.upstream.names import NAMES, NOT_YET, OF_API
+from ragen_jax.config.upstream.names import NAMES, NOT_YET
 from ragen_jax.config.yaml_files import not_yaml, read_yaml
 from ragen_jax.errors import InputError, first_line, unknown
 
@@ -123,9 +123,7 @@ def _key_lines(node: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
 
 def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
     for name, value in tree.items():
-        if name in OF_API and not prefix:
-            raise InputError(f"{name} cannot be used: {NOT_YET['evaluate_api_llm']}.")
-        if "." in str(name):
+        if "." in str(name) and prefix != "model_info.":  # as in claude-3.7
             raise InputError(f"The YAML key {prefix}{name} has a dot. Nest its parts instead.")
         if isinstance(value, dict) and name not in _TABLES:
             yield from _keys(value, f"{prefix}{name}.")

@@ -15,10 +15,10 @@ from ragen_jax.config.defaults import BUILTIN, SETTINGS
 from ragen_jax.config.loading import apply, flatten
 from ragen_jax.config.origins import FLAG, note_origin
 from ragen_jax.config.recipes import RECIPES
-from ragen_jax.config.upstream import custom_envs, idle, joint, keys
+from ragen_jax.config.upstream import custom_envs, idle, joint, keys, providers
 from ragen_jax.config.upstream.given import Change, Given
 from ragen_jax.config.upstream.keys import DIRECT, JOINT, MODEL, ROLLOUT, To
-from ragen_jax.config.upstream.names import named_config
+from ragen_jax.config.upstream.names import OF_API, named_config
 from ragen_jax.config.upstream.reading import Layer, read_config, read_overrides
 from ragen_jax.errors import InputError
 
@@ -84,6 +84,9 @@ def from_upstream(source: str, folder: Path | None, request: Request) -> Transla
     if request.settings.get("model.path", given.effective(f"{MODEL}.path")) == BUILTIN:
         config = named_config(name, builtin=True)
         given = Given(layers, _defaults(config))
+    if name == OF_API:
+        given.places.setdefault(providers.CHOICE, "its default")
+        given.ranks.setdefault(providers.CHOICE, 0)
     return _translate(config, Path(source).stem, given, request)
 
 
@@ -132,6 +135,7 @@ def _translate(config: ConfigDict, name: str, given: Given, request: Request) ->
     for rule in (joint.groups, joint.filters, joint.objective, joint.kl, joint.lora, joint.purpose):
         take(rule(given, config), refines=rule is joint.objective)
     take(joint.sampling(given, config, request.command))
+    take(providers.endpoint(given, settings))
     take(joint.resuming(given, workdir if trains else None))
     for section in (x for x in ("train", "eval") if f"{x}.tags" in settings):
         batch = apply(config, {f"{section}.tags": settings[f"{section}.tags"]})[section]

@@ -6,6 +6,7 @@ import math
 import random
 import re
 import unicodedata
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -92,6 +93,10 @@ class HostEpisode:
     @property
     def failed(self) -> bool:
         return self.failure is not None or self.ending.reward is None
+
+    @property
+    def state_hash(self) -> int:
+        return zlib.crc32(self.observation.encode())
 
     @property
     def verdict(self) -> bool | None:

@@ -1,7 +1,7 @@
 // The episode browser. Only one page of episodes is ever drawn, so their number costs no time.
 
 const PAGE = 20;
-const counts = (episode) => !episode.failed && !episode.too_long;
+const counts = (episode) => !episode.failed && !episode.unanswered && !episode.too_long;
 const judged = (episode) => counts(episode) && episode.success !== null;
 const OUTCOMES = {
   all: () => true,
@@ -11,6 +11,7 @@ const OUTCOMES = {
   "flagged turn": (episode) => episode.turns.some((turn) => turn.flagged),
   truncated: (episode) => episode.truncated,
   "environment failed": (episode) => episode.failed,
+  "request failed": (episode) => episode.unanswered,
   "too long to play": (episode) => episode.too_long,
 };
 const view = { matching: [], index: 0, turn: 0 };
@@ -105,6 +106,7 @@ function drawEpisode() {
       html("h3", {}, `${settingOf(episode).tag} · ${episode.name}`),
       episode.truncated && html("span", { class: "note" }, "the context ran out"),
       episode.too_long && html("span", { class: "note" }, "the task does not fit in the context"),
+      episode.unanswered && html("span", { class: "note" }, "a request for a reply failed"),
       episode.failed && html("span", { class: "note" }, "the environment failed"), verdict(episode, true)),
     html("div", { class: "turn plan" }, ["strategy", "judgment"].map((id) =>
       id in episode && html("div", { id }, html("h4", {}, id), html("pre", {}, episode[id])))),
