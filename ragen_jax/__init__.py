@@ -11,8 +11,10 @@ from ragen_jax.errors import InputError
 
 if TYPE_CHECKING:
     from ragen_jax.api import (
+        Comparison,
         Evaluation,
         Policy,
+        compare,
         evaluate,
         export,
         load_module,
@@ -24,9 +26,11 @@ if TYPE_CHECKING:
     from ragen_jax.config.choosing import load_config, make_config
 
 __all__ = [
+    "Comparison",
     "Evaluation",
     "InputError",
     "Policy",
+    "compare",
     "evaluate",
     "export",
     "load_config",

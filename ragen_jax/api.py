@@ -31,9 +31,13 @@ from ragen_jax.files import is_replaceable, user_path
 from ragen_jax.models.decoder import Decoder
 from ragen_jax.names import SCRIPTS
 from ragen_jax.report import page
+from ragen_jax.report.comparison import Comparison as Comparison
+from ragen_jax.report.comparison import compare_sides
+from ragen_jax.report.sides import read_side
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import read_metrics
 from ragen_jax.training import run, start
+from ragen_jax.training.stopping import INTERRUPTED
 
 _Path = str | os.PathLike[str]
 _Settings = Mapping[str, Any] | None
@@ -53,7 +57,7 @@ def train(config: ConfigDict, workdir: _Path) -> list[dict[str, Any]]:
     """Trains or resumes, and gives each step's metrics. An interrupted run is saved first."""
     keep_compiled_programs()
     folder = RunFolder(os.fspath(workdir))
-    if run.train(config, folder).interrupted:
+    if run.train(config, folder).unfinished == INTERRUPTED:
         raise KeyboardInterrupt
     return read_metrics(folder)
 
@@ -108,6 +112,13 @@ def _play_other(config: ConfigDict, agent: Any, split: str) -> list[Result]:
 def _as_evaluation(results: Sequence[Result]) -> Evaluation:
     episodes = [episode for result in results for episode in result.episodes]
     return Evaluation(metrics_by_tag(results), list(as_json_lines(episodes, range(len(episodes)))))
+
+
+def compare(a: _Path | Sequence[_Path], b: _Path | Sequence[_Path]) -> list[Comparison]:
+    """As `ragen-jax compare`, with one result a tag. A list has the seeds of one side."""
+    return compare_sides(
+        *(read_side([x] if isinstance(x, str | os.PathLike) else x) for x in (a, b))
+    )
 
 
 def load_policy(source: _Path, settings: _Settings = None, *, step: int | str = "latest") -> Policy:

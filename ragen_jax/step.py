@@ -12,7 +12,7 @@ from ragen_jax.algos.calls import Report
 from ragen_jax.algos.filters import filter_groups
 from ragen_jax.algos.losses import total_loss
 from ragen_jax.envs.order import Place
-from ragen_jax.learner import measures
+from ragen_jax.learner import measures, samples
 from ragen_jax.learner.batches import estimate_advantages, score
 from ragen_jax.learner.config import LearnerConfig
 from ragen_jax.learner.state import Frozen, TrainState, actor_of
@@ -38,7 +38,9 @@ def train_step(
     config: StepConfig, state: TrainState, frozen: Frozen, codec: Codec, seed: Key[Array, ""]
 ) -> tuple[TrainState, Report]:
     """The policy plays a batch of episodes, and learns from them."""
-    return learn(config, state, frozen, play(config, state, frozen, codec, seed), seed)
+    trajectories = play(config, state, frozen, codec, seed)
+    state, report = learn(config, state, frozen, trajectories, seed)
+    return state, samples.with_episodes(report, trajectories)
 
 
 def play(
@@ -70,6 +72,7 @@ def learn(
     # 5. Update: Adam steps on the PPO loss and its regularisers (algos/losses.py).
     state = update(total_loss, state, frozen, sub_batches, targets, report)
 
+    samples.choose(config.diagnostics.saved_groups, batch, selection, targets[0], key, report)
     return measures.end_step(state, report), report
 
 

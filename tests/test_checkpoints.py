@@ -39,7 +39,7 @@ def test_a_large_state_is_copied_in_parts_before_the_next_step(
     whole_up_to, parts, copies, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(checkpoints, "_COPIED_WHOLE", whole_up_to * ARRAY_BYTES)
-    with checkpoints.Checkpoints(tmp_path, set, {}) as saved:
+    with checkpoints.Checkpoints(tmp_path, set, {}, 3) as saved:
         saved.save(0, {"actor": (donated := weights())})
         assert copies == [count * ARRAY_BYTES for count in parts]
         for array in donated.values():
@@ -56,7 +56,7 @@ def test_frozen_weights_are_copied_in_parts_without_a_warning(copies, tmp_path, 
 @pytest.fixture
 def restore(tmp_path):
     checkpoints.save_frozen(tmp_path, weights())
-    with checkpoints.Checkpoints(tmp_path, set, weights()) as saved:
+    with checkpoints.Checkpoints(tmp_path, set, weights(), 3) as saved:
         saved.save(0, {"actor": weights()})
     like = {"actor": weights(), checkpoints.FROZEN: weights()}
 

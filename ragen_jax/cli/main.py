@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ragen_jax.cli import (
     check_env,
+    compare,
     config,
     convert,
     evaluate,
@@ -28,6 +29,7 @@ _COMMANDS = {
     "config": config,
     "sweep": sweep,
     "report": report,
+    "compare": compare,
     "export": export,
     "score": score,
     "play": play,

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,7 +57,7 @@ def checked_settings(flags: argparse.Namespace) -> "Translation":
 
 def run(flags: argparse.Namespace) -> int:
     """Runs the command, and gives its exit status."""
-    chosen = checked_settings(flags)
+    began, chosen = time.monotonic(), checked_settings(flags)
 
     # A process does not yet know whether it is the one that prints.
     alone = not (flags.distributed or flags.coordinator)
@@ -65,6 +66,7 @@ def run(flags: argparse.Namespace) -> int:
         from ragen_jax.runs.folder import RunFolder
         from ragen_jax.training.dry_run import dry_run
         from ragen_jax.training.run import train
+        from ragen_jax.training.stopping import INTERRUPTED
 
     _choose_platform(flags)
     with runtime.started(flags), chosen.naming_origins():
@@ -73,7 +75,8 @@ def run(flags: argparse.Namespace) -> int:
             dry_run(chosen.config, target, flags.hlo)
             return 0
         folder = RunFolder(flags.workdir or chosen.workdir)
-        return 130 if train(chosen.config, folder, profile=flags.profile).interrupted else 0
+        ending = train(chosen.config, folder, profile=flags.profile, began=began)
+        return 130 if ending.unfinished == INTERRUPTED else 0
 
 
 def _check_plan_flags(flags: argparse.Namespace) -> None:

@@ -9,6 +9,20 @@ from ragen_jax.config.defaults import default_config
 from ragen_jax.config.loading import flatten
 from ragen_jax.config.origins import FLAG, NAME, PRESET, origins_of
 
+# A resume may change these, but only on request: a flag that is forgotten must not undo them.
+SCHEDULE = tuple(
+    f"optimizer.{name}"
+    for name in (
+        "actor_rate",
+        "critic_rate",
+        "schedule",
+        "warmup_steps",
+        "decay_steps",
+        "final_share",
+    )
+)
+_ON_REQUEST = (*SCHEDULE, "train.keep")
+_NO_REQUEST = (PRESET, NAME, "variant", "recipe")
 # Each default as it was and as it is.
 _CHANGED = {
     "rollout.actions_left": ("budget", "playable"),
@@ -29,7 +43,6 @@ _RETUNED: dict[str, dict[str, tuple]] = {
         "train.group_size": (8,),
         "train.steps": (480,),
         "train.eval_every": (100,),
-        "optimizer.decay_steps": (600,),
         "algorithm.entropy_coef": (0.0,),
     },
     "frozen_lake:smollm2-135m": {
@@ -50,7 +63,6 @@ _RETUNED: dict[str, dict[str, tuple]] = {
         "eval.groups": (64,),
         "eval.batch": (32,),
         "algorithm.entropy_coef": (0.001,),
-        "optimizer.actor_rate": (2e-5,),
         "diagnostics.collapse_every": (5,),
     },
     "strata_": {
@@ -64,16 +76,14 @@ _RETUNED: dict[str, dict[str, tuple]] = {
         "strata.min_std": (0.0,),
         "train.steps": (60,),
         "warm_start.steps": (1200,),
-        "optimizer.actor_rate": (1e-3,),
         "train.eval_every": (10,),
         "eval.groups": (256,),
-        "optimizer.decay_steps": (80,),
     },
 }
 
 
 def own_settings(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The `stored` settings that `config` differs from only because this version does."""
+    """The `stored` settings that `config` differs from though nobody asked it to."""
     now, origins = flatten(config), origins_of(config)
     changed = _CHANGED | (
         _CHANGED_IN_STARPO if now["recipe"] == stored["recipe"] == "starpo" else {}
@@ -89,6 +99,10 @@ def own_settings(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any
     def is_from(source: str) -> bool:
         return any(origin.startswith(source) for origin in origins.values())
 
+    for name in _ON_REQUEST:
+        origin = origins.get(name, "")
+        unasked = origin.startswith(_NO_REQUEST) if origin else now[name] == defaults[name]
+        names += [name] * (unasked and now[name] != stored[name])
     for name, former in _RETUNED.items():
         preset, _, variant = name.partition(":")
         if is_from(f"{PRESET} {preset}") and is_from(f"variant {variant}"):

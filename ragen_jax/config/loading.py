@@ -122,7 +122,12 @@ def apply(config: ConfigDict, changes: Mapping[str, Any], origin: str = "") -> C
 def named_files(config: ConfigDict) -> list[Path]:
     """The files and folders that a config reads: levels, data sets, and a user's code."""
     values, settings = (
-        [config.train.levels, config.eval.levels, config.model.chat_template],
+        [
+            config.train.levels,
+            config.eval.levels,
+            config.model.chat_template,
+            config.warm_start.data,
+        ],
         flatten(config),
     )
     for name, value in settings.items():

@@ -111,6 +111,8 @@ def _read_case(case: Case) -> Case:
     chosen = with_settings(case.config, case.changes)
     if "seed.train" in chosen.typed:
         raise InputError("seed.train is set by the sweep's seeds. List it there.")
+    if chosen.config.train.max_minutes:
+        raise InputError("train.max_minutes would leave a run unfinished. Use train.save_minutes.")
     with chosen.naming_origins():
         validate(chosen.config)
         validate_environments(chosen.config)

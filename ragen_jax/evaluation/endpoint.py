@@ -96,7 +96,10 @@ class Endpoint(contextlib.AbstractContextManager["Endpoint"]):
         return {"message": message, "cut": reason == "length", "tokens": tokens}
 
     def _note_failure(self, error: Exception) -> None:
-        status, cause = getattr(error, "status_code", 0), self._safe(str(error))
+        status, cause = 0, self._safe(str(error))
+        if isinstance(error, self._openai.APIStatusError):
+            status = error.status_code
+            cause = self._safe(f"status {status}, {' '.join(str(error.body or '').split())}")
         if status == 401:
             state = "is refused" if self._key else "is not set"
             cause += f" The key in the variable {self._api.key_variable} {state}."

@@ -41,6 +41,7 @@ class Model:
     load: Callable[[Mesh, DTypeLike], Params]
     lora_scale: float | None = None
     commit: str = ""  # on the hub, of all its files
+    step: str = ""  # of the run that it is from
 
     def under(self, config: ConfigDict) -> "Model":
         """With `model.chat_template`, if that is set."""
@@ -64,10 +65,14 @@ def run_config(folder: RunFolder) -> ConfigDict:
     return from_stored(folder.read_settings())
 
 
-def open_model(path: str, revision: str = "", *, weights: bool = True) -> Model:
+def open_model(
+    path: str, revision: str = "", *, step: str = "latest", weights: bool = True
+) -> Model:
     """Without `weights`, none is downloaded now, and config.json is believed on a tied head."""
     if path and (run := RunFolder(path)).holds_run():
-        return open_checkpoint(run, "latest")
+        return open_checkpoint(run, step)
+    if step != "latest":
+        raise InputError(f"model.step is {step}, but {path} is no run folder, so it has no steps.")
     folder = locate_model(path, weights=False, revision=revision)
     _refuse_other_checkpoints(folder)
     if (folder / adapters.CONFIG).exists():
@@ -87,7 +92,8 @@ def open_checkpoint(folder: RunFolder, which: str) -> Model:
         return lora.attach(items[FROZEN].get("base"), items["actor"])
 
     scale = config.lora.alpha / config.lora.rank if config.lora.rank else None
-    return Model(f"step {step} of {folder.place}", architecture, tokenizer, load, scale)
+    name = f"step {step} of {folder.place}"
+    return Model(name, architecture, tokenizer, load, scale, step=str(step))
 
 
 def _refuse_other_checkpoints(folder: Path) -> None:
@@ -106,7 +112,7 @@ def _refuse_other_checkpoints(folder: Path) -> None:
 def _choose_step(folder: RunFolder, which: str) -> int:
     if folder.step and folder.step != "latest":
         if which not in ("latest", folder.step):
-            raise InputError(f"The path names step {folder.step}, and --step is {which}. Give one.")
+            raise InputError(f"The path names step {folder.step}, but {which} is asked for too.")
         which = folder.step
     if not (steps := saved_steps(folder.checkpoints)):
         raise InputError(f"{folder.checkpoints} holds no checkpoint yet. Train the run first.")
@@ -115,11 +121,14 @@ def _choose_step(folder: RunFolder, which: str) -> int:
     listed = ", ".join(map(str, steps))
     if which == "best":
         if (best := best_step(read_metrics(folder), steps)) is None:
-            raise InputError(f"--step=best: {folder.metrics} has no validation of steps {listed}.")
+            raise InputError(
+                f"No step is best: {folder.metrics} has no validation of steps {listed}."
+            )
         return best
     if not which.isdecimal() or int(which) not in steps:
         raise InputError(
-            f"The step (--step) is {which!r}, but must be latest, best or one of {listed}."
+            f"The step (--step or model.step) is {which!r}, but must be latest, best or one of "
+            f"{listed}."
         )
     return int(which)
 

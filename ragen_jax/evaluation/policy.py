@@ -21,9 +21,9 @@ from ragen_jax.evaluation.episodes import spelt
 from ragen_jax.evaluation.models import Model
 from ragen_jax.mesh import make_mesh
 from ragen_jax.models.decoder import Decoder, Params
-from ragen_jax.rollout.context import chat_ids, plain_chat_ids
+from ragen_jax.rollout.written import PlainChats, TaggedChats, joined
 from ragen_jax.sharding import init_sharded
-from ragen_jax.text.codec import Codec, build_codec
+from ragen_jax.text.codec import Codec, build_codec, in_message
 from ragen_jax.text.conversation import ChatEncoder
 from ragen_jax.text.messages import as_messages
 from ragen_jax.text.parse import opening_tag
@@ -46,7 +46,11 @@ class Policy:
         self._model, self.module = model, Decoder(model.architecture)
         self._params = init_sharded(self._mesh, self._engine.for_inference, params)
         think, is_chat = self._settings.enable_think, format_of(config, "train") == "chat"
-        self._chat = ChatEncoder(model.tokenizer, think) if is_chat else None
+        self._chats = (
+            PlainChats(ChatEncoder(model.tokenizer, think))
+            if is_chat
+            else TaggedChats(model.tokenizer, think)
+        )
         self._tag = opening_tag(think, is_chat)
         self._codec = build_codec(
             model.tokenizer,
@@ -84,15 +88,15 @@ class Policy:
 
     def encode(self, messages: Chat, reply: str = "", *, tools: Tools = ()) -> list[int]:
         """The ids that the model reads before its next reply, and then those of `reply`."""
-        written = self._tokenizer.encode_plain(reply.removeprefix(self._tag))
-        if self._chat:
+        chat, text = as_messages(messages, "messages"), reply.removeprefix(self._tag)
+        if chat and chat[-1]["role"] == "assistant":
+            raise InputError("A chat must not end with an assistant's message: a reply follows.")
+        if isinstance(self._chats, PlainChats):
             schemas = [schema_of(x) if callable(x) else x for x in tools]
-            return plain_chat_ids(self._chat, as_messages(messages, "messages"), schemas) + written
+            return joined(self._chats.pieces(chat, schemas)) + self._tokenizer.encode_plain(text)
         if tools:
             raise InputError("Tools need the setting rollout.format=chat.")
-        return (
-            chat_ids(self._tokenizer, self._codec, messages, self._settings.enable_think) + written
-        )
+        return joined(self._chats.pieces(chat)) + in_message(self._tokenizer, text)
 
     def _check_length(self, count: int) -> None:
         if 0 < (positions := self._engine.decoder.architecture.positions) <= count:

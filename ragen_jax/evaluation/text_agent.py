@@ -114,7 +114,7 @@ class TextAgent:
         (number, logs), result, env = state, jax.device_get(result), self.envs.specs[0].env
         numbers = result.reward, result.penalty, result.valid, result.effective
         actions, said = as_strings(result.actions), as_strings(messages)
-        for row in np.flatnonzero(given):
+        for row in np.flatnonzero(given).tolist():
             history, own = logs[row].history, row_of(numbers, row)
             history[-1] |= turn_results(actions[row], env, self.envs.config, *own)
             history.append(as_state(said[row], self.envs))

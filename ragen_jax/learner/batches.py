@@ -16,7 +16,7 @@ from ragen_jax.algos.records import Batch, TokenBatch
 from ragen_jax.algos.statistics import group_std, last_of
 from ragen_jax.learner import minibatches
 from ragen_jax.learner.config import LearnerConfig
-from ragen_jax.learner.state import Frozen, TrainState, trunks_of
+from ragen_jax.learner.state import Frozen, TrainState, reference_of, trunks_of
 from ragen_jax.models.decoder import Params
 from ragen_jax.rollout.trajectories import Dialogue, Trajectories
 from ragen_jax.sharding import PyTree
@@ -102,7 +102,7 @@ def estimate_advantages(
         critic = functools.partial(scorer.engine.values, state.trainable["critic"]["head"])
         values = run(trunks.get("critic", trunks["actor"]), critic)
     if config.algorithm.needs_reference or with_reference:
-        initial = frozen.get("base") or frozen["reference"]
+        initial = reference_of(frozen)
         reference = run(initial, lambda *inputs: scorer(initial, *inputs)[0])
     targets = targets_of(batch, sub_batch.selection, values, reference, report)
     return config.budget.context.by_sequence(targets)

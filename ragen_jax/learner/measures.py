@@ -29,6 +29,7 @@ class DiagnosticsConfig:
     collapse_first_turn: bool = True
     collapse_trajectory: bool = True
     gradients_every: int = 0
+    saved_groups: int = 0  # of each step; -1 is all
 
     @property
     def samples(self) -> tuple[str, ...]:

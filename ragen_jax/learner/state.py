@@ -13,7 +13,7 @@ from ragen_jax.models import lora
 from ragen_jax.models.decoder import Params
 from ragen_jax.models.heads import ValueHead
 
-# Under LoRA, the "base". Otherwise the KL "reference", if one is needed.
+# The "base" under LoRA, and the KL "reference" if one is needed that is not that base.
 Frozen = dict[str, Params]
 
 
@@ -41,6 +41,11 @@ def trunks_of(trainable: dict[str, Params], frozen: Frozen) -> dict[str, Params]
 def actor_of(state: TrainState, frozen: Frozen) -> Params:
     """The policy's weights, as the decoder runs them."""
     return trunks_of(state.trainable, frozen)["actor"]
+
+
+def reference_of(frozen: Frozen) -> Params:
+    """The weights that RL began with, as the decoder runs them."""
+    return lora.attach(frozen.get("base"), frozen.get("reference", {}))
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,11 @@ class Optimizer:
         }[self.schedule]
         return rising * schedule(jnp.maximum(step - self.warmup_steps, 0))
 
+    def learning_rates(self, step: Array) -> dict[str, Array]:
+        """The actor's and the critic's, after `step` training steps."""
+        share = self.learning_rate_share(step)
+        return {"actor": self.actor_rate * share, "critic": self.critic_rate * share}
+
     @jax.named_scope("optimizer")
     def apply(self, state: TrainState, gradients: dict[str, Params]) -> tuple[TrainState, Array]:
         """One update, and whether it was made: non-finite gradients change nothing."""
@@ -83,11 +93,11 @@ class Optimizer:
     def _adamw(
         self, name: str, state: TrainState, gradients: Params
     ) -> tuple[Params, optax.ScaleByAdamState]:
-        learning_rate, beta1, beta2 = {
-            "actor": (self.actor_rate, self.beta1, self.beta2),
-            "critic": (self.critic_rate, self.critic_beta1, self.critic_beta2),
+        learning_rate = self.learning_rates(state.step)[name]
+        beta1, beta2 = {
+            "actor": (self.beta1, self.beta2),
+            "critic": (self.critic_beta1, self.critic_beta2),
         }[name]
-        learning_rate *= self.learning_rate_share(state.step)  # type: ignore[assignment]
         adamw = optax.chain(
             optax.clip_by_global_norm(self.max_grad_norm),
             optax.adamw(learning_rate, beta1, beta2, self.epsilon, weight_decay=self.weight_decay),

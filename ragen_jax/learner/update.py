@@ -67,6 +67,10 @@ def update(
     state, totals = jax.lax.fori_loop(0, config.epochs * count, train, start)
     _log(totals, report)
     report["train"]["updates"] = jnp.float32(config.epochs * count)
+    rates = config.optimizer.learning_rates(state.step)
+    report["train"]["learning_rate"] = rates["actor"]
+    if config.algorithm.critic:
+        report["train"]["critic_learning_rate"] = rates["critic"]
     report["train"]["flops"] = sum(step_flops(x, lora="base" in frozen) for x in sub_batches)  # type: ignore[assignment]
     return state
 

@@ -41,6 +41,13 @@ def attach(base: Params | None, trained: Params) -> Params:
     return trained if base is None else unflatten_dict(flatten_dict(base) | flatten_dict(trained))
 
 
+def detach(params: Params) -> tuple[Params, Params]:
+    """The inverse of `attach`: the base, and any adapters."""
+    flat = flatten_dict(params)
+    adapters = {path: flat.pop(path) for path in list(flat) if path[-1].startswith("lora_")}
+    return unflatten_dict(flat), unflatten_dict(adapters)
+
+
 def merge(params: Params, scale: float, dtype: DTypeLike) -> Params:
     """Folds any adapters into their kernels, in float32, and gives all weights in `dtype`."""
     flat = flatten_dict(params)

@@ -48,7 +48,7 @@ def gather_curves(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """The runs' metrics by step. Runs that differ only in their seeds go together."""
     alike: dict[str, list[tuple[str, RunFolder]]] = {}
     for name, run in zip(distinct_names([run.path for run in runs]), runs, strict=True):
-        essential = _essential(run) if run.config.exists() else {"folder": name}
+        essential = essential_settings(run) if run.config.exists() else {"folder": name}
         alike.setdefault(json.dumps(essential, sort_keys=True), []).append((name, run))
     settings_of = list(map(json.loads, alike))
     return [
@@ -69,14 +69,16 @@ def _measures(seeds: Sequence[Sequence[Record]]) -> dict[str, Any]:
     }
 
 
-def _essential(run: RunFolder, follow: bool = True) -> dict[str, Any]:
-    """Each seed may start from a run of its own, which then counts by its settings."""
+def essential_settings(run: RunFolder, follow: bool = True) -> dict[str, Any]:
+    """Those that a run's seeds share. Each may start from its own run, which counts by these."""
     stored = shareable(upgraded(run.read_settings()))  # a run of format 1 may hold a credential
     settings = {key: x for key, x in stored.items() if not key.startswith(_INCIDENTAL)}
     start = Path(str(settings.get("model.path")))
     if follow and start.is_absolute() and RunFolder(start).holds_run():
         del settings["model.path"]
-        settings |= {f"start.{key}": x for key, x in _essential(RunFolder(start), False).items()}
+        settings |= {
+            f"start.{key}": x for key, x in essential_settings(RunFolder(start), False).items()
+        }
     return settings
 
 

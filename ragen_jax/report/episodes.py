@@ -15,7 +15,8 @@ from ragen_jax.text.messages import shown
 def gather_episodes(files: Mapping[Path, str]) -> dict[str, Any]:
     """What many episodes have in common is stored once, as a `setting`."""
     episodes, settings = [], dict[str, int]()
-    for source, path in enumerate(files):
+    sources = {name: at for at, name in enumerate(dict.fromkeys(files.values()))}
+    for path, source in ((path, sources[name]) for path, name in files.items()):
         if not (lines := list(read_lines(path))):
             raise InputError(f"{path} holds no episodes.")
         for number, (place, line) in enumerate(lines):
@@ -24,7 +25,7 @@ def gather_episodes(files: Mapping[Path, str]) -> dict[str, Any]:
             name = str(line.get("custom_id", f"traj_{number}"))
             episodes.append({"name": name, "source": source, "setting": index, **episode})
     return {
-        "sources": list(files.values()),
+        "sources": list(sources),
         "settings": list(map(json.loads, settings)),
         "episodes": episodes,
     }
@@ -60,6 +61,7 @@ def _read_episode(place: str, line: Line) -> tuple[dict[str, Any], dict[str, Any
         turn["valid"] = bool(result.get("valid", True))
         if result.get("flagged"):
             turn["flagged"] = True
+        turn |= _advantage(result)
 
     last = str(metadata.get("last_message", "\n".join(pending)))
     if metadata.get("env_failed"):  # an older file goes on with the cause, which may hold a key
@@ -76,6 +78,10 @@ def _read_episode(place: str, line: Line) -> tuple[dict[str, Any], dict[str, Any
     episode["failed"] = bool(metadata.get("env_failed"))
     episode["unanswered"] = bool(metadata.get("request_failed"))
     episode |= {name: str(metadata[name]) for name in ("strategy", "judgment") if name in metadata}
+    if type(metadata.get("step")) is int and "kept" in metadata:  # from training
+        episode |= {"step": _number(place, metadata, "step"), "kept": bool(metadata["kept"])}
+        episode |= {"group": str(metadata.get("group_id")), **_advantage(metadata)}
+        episode["name"] = f"step {episode['step']}, group {episode['group']}"
     return episode, {
         "tag": str(metadata.get("tag", "untagged")),
         "system": "\n".join(system),
@@ -84,6 +90,12 @@ def _read_episode(place: str, line: Line) -> tuple[dict[str, Any], dict[str, Any
         else "",
         "symbols": [[symbol, str(kind)] for symbol, kind in symbols.items()],
     }
+
+
+def _advantage(fields: dict[str, Any]) -> dict[str, float]:
+    """Nothing for what was not trained on, or where training had diverged."""
+    value = fields.get("advantage")
+    return {"advantage": value} if isinstance(value, int | float) and abs(value) < 1e300 else {}
 
 
 def _is_message(message: Any) -> bool:

@@ -15,7 +15,15 @@ from ragen_jax.report.episodes import gather_episodes
 from ragen_jax.report.sources import find_sources, validations_of
 
 MARK = b"<title>ragen-jax"  # tells a report from another page
-_SCRIPTS = ("elements.js", "plot.js", "curves.js", "boards.js", "browser.js", "reasoning.js")
+_SCRIPTS = (
+    "elements.js",
+    "plot.js",
+    "curves.js",
+    "boards.js",
+    "browser.js",
+    "groups.js",
+    "reasoning.js",
+)
 
 
 def write_report(paths: Sequence[Path], output: Path) -> None:

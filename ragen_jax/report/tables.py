@@ -2,8 +2,13 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from ragen_jax.diagnostics.cross_scoring import SAMPLES
+from ragen_jax.errors import InputError
+from ragen_jax.report.comparison import compare_sides, difference_in_words
+from ragen_jax.report.sides import read_run
+from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import Record, comparable, headline
 
 _AVERAGED = {
@@ -45,6 +50,25 @@ def seed_table(rows: Mapping[str, Sequence[Mapping[str, float]]]) -> Iterator[st
             for name in columns
         ]
         yield f"| {case} | {' | '.join(cells)} |"
+
+
+def difference_table(runs: Mapping[str, Sequence[Path]]) -> Iterator[str]:
+    """A Markdown table of each case against the first, as `compare` has them."""
+    (first, baseline), *others = runs.items()
+    if others:
+        yield f"\n| case | tag | against {first} | levels only it solves | only {first} solves |"
+        yield f"{'| --- ' * 5}|"
+    for case, folders in others:
+        try:
+            found = compare_sides(
+                *([read_run(RunFolder(x)) for x in y] for y in (baseline, folders))
+            )
+        except InputError:
+            found = []
+            yield f"| {case} | | no level in common | | |"
+        for x in found:
+            cells = case, x.tag, difference_in_words(x), len(x.only_b), len(x.only_a)
+            yield f"| {' | '.join(map(str, cells))} |"
 
 
 def _spread(values: Sequence[float], places: int) -> str:

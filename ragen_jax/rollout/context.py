@@ -1,11 +1,10 @@
-"""What the model reads at each turn. A chat is assembled here, and nowhere else.
+"""What the model reads at each turn. A chat is assembled here, or in written.py from its text.
 
 After the system prefix, a turn's prompt is made of its history and its message. The context
 modes differ in what the history keeps.
 """
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -13,17 +12,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ragen_jax.errors import InputError
 from ragen_jax.names import has_window
 from ragen_jax.sharding import PyTree
-from ragen_jax.text import chat
 from ragen_jax.text.codec import Codec
-from ragen_jax.text.conversation import ChatEncoder
 from ragen_jax.text.format import join, literal
-from ragen_jax.text.messages import Message, Preamble, shown
-from ragen_jax.text.parse import opening_tag
-from ragen_jax.text.span import Span, Text, Tokens, concatenate, cut, flatten, resize, to_list, when
-from ragen_jax.text.tokenizer import Tokenizer
+from ragen_jax.text.messages import Message, shown
+from ragen_jax.text.span import Span, Text, Tokens, concatenate, cut, flatten, resize, when
 
 PLAYED, NO_ACTION, END_OF_TURN = "\nYou played: ", "nothing", "\n\n"
 
@@ -225,43 +219,6 @@ def whole_chat(codec: Codec, messages: Text, replies: Tokens, capacity: int) -> 
         when(goes_on, close_reply(codec, replies)),
     ]
     return flatten(concatenate(turns), capacity)
-
-
-def chat_ids(
-    tokenizer: Tokenizer, codec: Codec, messages: Sequence[Mapping[str, str]], enable_think: bool
-) -> list[int]:
-    """A user's own chat in the `full` mode, up to its next reply.
-
-    It is made of the same pieces as in training, since a template may rewrite earlier replies.
-    """
-    roles = [message.get("role") for message in messages]
-    if roles != ["system", *["user", "assistant"] * (len(roles) // 2 - 1), "user"]:
-        raise InputError(
-            f"The roles are {roles}, but must be system, and then user and assistant in turns, "
-            "ending with user."
-        )
-    ids = chat.system_prefix_ids(tokenizer, messages[0]["content"], enable_think)
-    for message in messages[1:]:
-        text, after = message["content"], codec.before_reply
-        if message["role"] == "assistant":
-            text, after = text.removeprefix(opening_tag(enable_think)), codec.after_reply
-        ids += tokenizer.encode_plain(text) + to_list(after)
-    return ids
-
-
-def plain_chat_ids(
-    encoder: ChatEncoder, messages: Sequence[Message], tools: Sequence[dict]
-) -> list[int]:
-    """As `chat_ids`, in the chat format."""
-    runs = [list(x) for _, x in itertools.groupby(messages, lambda x: x["role"] == "assistant")]
-    if not runs or "assistant" in (messages[0]["role"], messages[-1]["role"]):
-        raise InputError("A chat must neither start nor end with an assistant's message.")
-    ids = encoder.opening(runs[0], Preamble(tools=tools))
-    for replies, answers in zip(runs[1::2], runs[2::2], strict=True):
-        for reply in replies:
-            ids += encoder.written(reply)
-        ids += encoder.later(answers)
-    return ids
 
 
 def _as_chat_turn(codec: Codec, size: TurnSize) -> int:

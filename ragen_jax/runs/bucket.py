@@ -21,8 +21,8 @@ from ragen_jax.errors import InputError, first_line
 _URL = re.compile(r"gs:/+([^/].*?)/*")  # a Path drops the second slash
 # By name, since a mistyped URL may hold terabytes of something else.
 _FETCHED = re.compile(
-    r"(config|architecture|sources)\.json|metrics\.jsonl|failures\.log|report\.html|wandb-id\.txt"
-    r"|(tokenizer|levels|rollouts)(/[^/]+)?"
+    r"(config|architecture|sources)\.json|(metrics|changes|warm_start)\.jsonl"
+    r"|failures\.log|report\.html|wandb-id\.txt|(tokenizer|levels|rollouts)(/[^/]+)?"
 )
 _NOT_SENT = (".", "wandb/")
 _SECONDS_BETWEEN = 60  # uploads that no checkpoint asks for

@@ -20,7 +20,6 @@ from ragen_jax.runs.echoes import silence_echoes
 from ragen_jax.runs.folder import FORMAT_VERSION, check_format
 from ragen_jax.sharding import PyTree, placed_like
 
-_KEPT_STEPS = 3
 _COPIED_WHOLE = 16 * 10**9  # bytes: a larger state passes through host memory in parts
 _PART_GB = 2  # of each item, in each process
 
@@ -83,23 +82,23 @@ class _Transfers(SerializationStatusCallback):
 class _LatestAndBest:
     """An orbax preservation policy."""
 
-    def __init__(self, best: Chooser) -> None:
-        self._best = best
+    def __init__(self, latest: int, best: Chooser) -> None:
+        self._first, self._best = -max(latest, 0), best
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
-        kept = {*sorted(steps)[-_KEPT_STEPS:], *self._best(steps)}
+        kept = {*sorted(steps)[self._first :], *self._best(steps)}
         return [step in kept for step in steps]
 
 
 class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     """Small saves run in the background; leaving the `with` block waits for them."""
 
-    def __init__(self, folder: Path, best: Chooser, frozen: PyTree) -> None:
-        """The `best` steps are kept, beside the latest. `frozen` has been saved."""
+    def __init__(self, folder: Path, best: Chooser, frozen: PyTree, latest: int) -> None:
+        """The `latest` steps are kept, or with -1 all, and the `best`. `frozen` has been saved."""
         self._folder, self._shared = folder, _sums({FROZEN: frozen})
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=_LatestAndBest(best), cleanup_tmp_directories=True
+            preservation_policy=_LatestAndBest(latest, best), cleanup_tmp_directories=True
         )
         self._transfers = _Transfers(in_parts=False)
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()

@@ -20,7 +20,7 @@ from ragen_jax.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2  # docs/architecture.md says what differs from 1
 _CHECKPOINT = re.compile(r"(.+)/checkpoints(?:/(\d+)(?:/actor)?)?/*")
-MODEL_COMMIT = "model.commit"  # among the sources
+MODEL_COMMIT, MODEL_STEP = "model.commit", "model.step"  # among the sources
 
 
 class RunFolder:
@@ -43,6 +43,10 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.metrics = self.path / "metrics.jsonl"
         self.rollouts = self.path / "rollouts"
+        self.samples = self.rollouts / "train"
+        self.changes = self.path / "changes.jsonl"
+        self.warm_start_checkpoints = self.checkpoints / "warm_start"  # only until step 0 is saved
+        self.warm_start_metrics = self.path / "warm_start.jsonl"
         self.failures = self.path / "failures.log"
         self.report = self.path / "report.html"
         self.wandb_id = self.path / "wandb-id.txt"
@@ -50,6 +54,11 @@ class RunFolder:
     def levels(self, section: str) -> Path:
         """The run's copy of `train.levels` or `eval.levels`."""
         return self.path / "levels" / f"{section}.txt"
+
+    def sample_files(self) -> dict[int, Path]:
+        """The training episodes that were saved, by step and in order."""
+        files = (x for x in self.samples.glob("*.jsonl") if x.stem.isdecimal())
+        return dict(sorted((int(file.stem), file) for file in files))
 
     def upload(self, now: bool = True) -> None:
         """To its bucket, if it has one. Without `now`, only if that was not done just before."""
@@ -72,7 +81,8 @@ class RunFolder:
             self._bucket.check_writable()
         parts = self.architecture, self.tokenizer, self.checkpoints, self.tensorboard, self.metrics
         others = self.sources, self.rollouts, self.report, self.levels("train"), self.levels("eval")
-        taken = [part.name for part in (*parts, *others) if part.exists()]
+        logs = self.changes, self.warm_start_metrics
+        taken = [part.name for part in (*parts, *others, *logs) if part.exists()]
         if taken and not self.config.exists():
             raise InputError(
                 f"{self.place} holds {', '.join(taken)} but no config.json, so it is not a run "
@@ -88,7 +98,7 @@ class RunFolder:
         return flatten_dict(stored, sep=".")
 
     def read_sources(self) -> dict[str, str]:
-        """By setting, the digest of the file that it named; and the model's commit."""
+        """By setting, the digest of the file that it named; and the model's commit or step."""
         return _read_json(self.sources) if self.sources.exists() else {}
 
     def write_sources(self, sources: dict[str, str]) -> None:

@@ -84,7 +84,7 @@ class Codec:
         assert self.host_tokenizer is not None
         if self.chat:
             return functools.partial(self.chat.turn, most=capacity)
-        return functools.partial(_in_message, self.host_tokenizer)
+        return functools.partial(in_message, self.host_tokenizer)
 
     def decode(self, tokens: Tokens) -> Text:
         """The bytes of each row of ids. Special tokens and padded ids give nothing."""
@@ -203,7 +203,7 @@ def _encode_rows(encode: Encoder, text: Text) -> Tokens:
     return Tokens(data, lengths)  # type: ignore[arg-type]
 
 
-def _in_message(tokenizer: Tokenizer, text: str) -> list[int]:
+def in_message(tokenizer: Tokenizer, text: str) -> list[int]:
     """A message follows a header, so it must not get the space that some tokenizers put first."""
     lead, ids = tokenizer.encode_plain("\n"), tokenizer.encode_plain("\n" + text)
     return ids[len(lead) :] if ids[: len(lead)] == lead else tokenizer.encode_plain(text)

@@ -18,7 +18,7 @@ from ragen_jax.engine.sampler import Sampling
 from ragen_jax.engine.targets import Target
 from ragen_jax.envs.vector import VectorEnv
 from ragen_jax.evaluation.evaluator import Evaluator, build_evaluators
-from ragen_jax.evaluation.models import open_model
+from ragen_jax.evaluation.models import Model, open_model
 from ragen_jax.learner.config import LearnerConfig
 from ragen_jax.learner.measures import DiagnosticsConfig
 from ragen_jax.learner.minibatches import run_length
@@ -58,7 +58,7 @@ class Experiment:
     demonstrations: VectorEnv  # the training environments, with one episode a level
     evaluators: list[Evaluator]
     cut_demonstrations: float  # the share of their replies that are over rollout.max_reply
-    commit: str  # of the model on the hub, if this experiment opened it there
+    model: Model | None  # what model.path names, if this experiment has opened it
 
     @property
     def step(self) -> StepConfig:
@@ -90,7 +90,7 @@ def build_experiment(
         group_size=1,
         shows_solutions=config.warm_start.actions == "solver",
     )
-    architecture, tokenizer, commit = (*model, "") if model else named_model(config, weights=True)
+    architecture, tokenizer, opened = (*model, None) if model else named_model(config, weights=True)
 
     with waiting("Sampling the environments' text"):
         found = survey(demonstrations, _SURVEYED_EPISODES)
@@ -109,14 +109,14 @@ def build_experiment(
     learner = build_learner(config, rollout, codec, mesh)
     with waiting("Preparing the validation levels"):
         evaluators = build_evaluators(config, engine, tokenizer, mesh)
-    diagnostics = DiagnosticsConfig(**config.diagnostics)
+    diagnostics = DiagnosticsConfig(**config.diagnostics, saved_groups=config.train.save_groups)
     if not config.rollout.enable_think:
         diagnostics = dataclasses.replace(diagnostics, collapse_every=0)
     shown = collections.Counter(reply for episode in found.replies for reply in episode)
     over = (n for x, n in shown.items() if len(tokenizer.encode_plain(x)) > rollout.budget.reply)
     cut = sum(over) / max(shown.total(), 1)
     parts = method, rollout, learner, diagnostics, demonstrations, evaluators, cut
-    return Experiment(config, mesh, tokenizer, codec, *parts, commit)
+    return Experiment(config, mesh, tokenizer, codec, *parts, opened)
 
 
 def build_learner(
@@ -161,13 +161,21 @@ def initial_shapes(config: ConfigDict, learner: LearnerConfig) -> tuple[TrainSta
     return jax.eval_shape(functools.partial(initial_state, config, learner), actor)
 
 
-def named_model(config: ConfigDict, weights: bool) -> tuple[Architecture, Tokenizer | None, str]:
-    """With its commit on the hub. `weights` may be downloaded, to see their shapes."""
+def open_named_model(config: ConfigDict, weights: bool = True) -> Model:
+    """What the `model` settings name, which is not the built-in model."""
+    model = config.model
+    return open_model(model.path, model.revision, step=model.step, weights=weights).under(config)
+
+
+def named_model(
+    config: ConfigDict, weights: bool
+) -> tuple[Architecture, Tokenizer | None, Model | None]:
+    """The built-in model has only its shape so far. `weights` may be downloaded, to see theirs."""
     if config.model.path == BUILTIN:
-        return build.builtin_architecture(config), None, ""
+        return build.builtin_architecture(config), None, None
     with waiting(f"Opening {config.model.path}"):
-        model = open_model(config.model.path, config.model.revision, weights=weights).under(config)
-    return model.architecture, model.tokenizer, model.commit
+        model = open_named_model(config, weights)
+    return model.architecture, model.tokenizer, model
 
 
 def builtin_tokenizer(config: ConfigDict, envs: VectorEnv, found: Survey) -> Tokenizer:

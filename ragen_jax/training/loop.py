@@ -3,8 +3,6 @@
 import contextlib
 import math
 import shlex
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,13 +22,18 @@ from ragen_jax.evaluation.evaluator import evaluate, metrics_by_tag
 from ragen_jax.evaluation.rollout_files import write_jsonl
 from ragen_jax.evaluation.transcript import format_first_turns
 from ragen_jax.learner.measures import DiagnosticsConfig
+from ragen_jax.learner.samples import SAMPLE
 from ragen_jax.learner.state import Frozen, TrainState, actor_of
 from ragen_jax.runs.checkpoints import Checkpoints
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import MetricsLog, Record, by_tag
-from ragen_jax.training import console, start
+from ragen_jax.sharding import fetched
+from ragen_jax.training import console
 from ragen_jax.training.compiling import Step, make_host_step, make_step, place_inputs
 from ragen_jax.training.experiment import Experiment
+from ragen_jax.training.samples import SampleWriter
+from ragen_jax.training.states import checkpoint_items
+from ragen_jax.training.stopping import Clock, stop_requests
 from ragen_jax.training.throughput import mesh_peak
 from ragen_jax.waits import waiting
 
@@ -42,7 +45,7 @@ class RunEnd(NamedTuple):
 
     step: int
     early_stop: str | None = None  # the reason
-    interrupted: bool = False
+    unfinished: str | None = None  # INTERRUPTED or OUT_OF_TIME
 
 
 def run_steps(
@@ -52,9 +55,10 @@ def run_steps(
     folder: RunFolder,
     log: MetricsLog,
     checkpoints: Checkpoints,
+    clock: Clock,
     profile: bool,
 ) -> RunEnd:
-    """Trains from the state's step up to `train.steps`, an early stop or a signal."""
+    """Trains from the state's step up to `train.steps`, an early stop, a signal or a time limit."""
     config, mesh, step = experiment.config, experiment.mesh, int(state.step)
     last, limits = config.train.steps, config.early_stop.to_dict()
     early_stop = stop_reason(jax.device_get(state.monitor), limits)
@@ -64,12 +68,16 @@ def run_steps(
     train_step = _prepare_step(experiment, state, inputs)
     peak = mesh_peak(mesh, experiment.rollout.engine.network)
     extensions = experiment.learner.algorithm.extensions(experiment.learner.filter.score)
-    envs = experiment.rollout.envs
+    envs, samples = experiment.rollout.envs, SampleWriter(experiment, folder, step)
     metrics: Record = {}
     traced = min(step + 2, last)  # the first call also loads the program
 
     def due(period: int) -> bool:
         return period > 0 and step % period == 0
+
+    def validate() -> Record:
+        with clock.timing("validation"):
+            return run_validation(experiment, state, frozen, folder, log)
 
     @contextlib.contextmanager
     def saving_on_faults() -> Iterator[None]:
@@ -79,7 +87,7 @@ def run_steps(
             if int(state.step) == step:  # the step itself was made
                 log.write(step, metrics)
             if int(state.step) not in checkpoints.steps:
-                checkpoints.save(int(state.step), start.checkpoint_items(state))
+                checkpoints.save(int(state.step), checkpoint_items(state))
             checkpoints.wait()
             raise
 
@@ -90,12 +98,13 @@ def run_steps(
     ):
         while True:
             step += 1
-            with _tracing(folder.tensorboard if profile and step == traced else None):
+            trace = folder.tensorboard if profile and step == traced else None
+            with _tracing(trace), clock.timing("step"):
                 began, waited = time.perf_counter(), envs.waited
                 state, report = train_step(state, *inputs)
-                metrics = _read_report(
-                    experiment.diagnostics, step, report := jax.device_get(report)
-                )
+                report = fetched(report)
+                samples.write(step, report.pop(SAMPLE, None))
+                metrics = _read_report(experiment.diagnostics, step, report)
                 metrics |= _rates(metrics, time.perf_counter() - began, peak)
                 metrics |= _passes(envs, step)
                 if envs.on_host:
@@ -103,24 +112,26 @@ def run_steps(
             if fault := non_finite_error(extensions, report):
                 raise InputError(f"Step {step}: {fault} The run is saved.")
             if evaluated := due(config.train.eval_every):
-                metrics |= run_validation(experiment, state, frozen, folder, log)
+                metrics |= validate()
                 if rates := by_tag(metrics, "success").values():
                     state = state._replace(monitor=observe_validation(state.monitor, max(rates)))
             monitor = jax.device_get(state.monitor)
             early_stop = stop_reason(monitor, limits)
             finished = step == last or early_stop is not None
             if finished and not evaluated:
-                metrics |= run_validation(experiment, state, frozen, folder, log)
+                metrics |= validate()
             log.write(step, metrics)
-            stopping = finished or distributed.on_any(request.is_set())
-            # First, so that a checkpoint is never ahead of the metrics.
-            folder.upload(now=stopping or due(config.train.save_every))
-            if stopping or due(config.train.save_every):
-                checkpoints.save(step, start.checkpoint_items(state))
+            unfinished = None if finished else clock.reason_to_stop(request)
+            stopping = finished or unfinished is not None
+            saving = stopping or due(config.train.save_every) or clock.save_is_due()
+            folder.upload(now=saving)  # first, so that a checkpoint is never ahead of the metrics
+            if saving:
+                with clock.saving():
+                    checkpoints.save(step, checkpoint_items(state))
             progress.show(step, metrics, monitor)
             if stopping:
                 checkpoints.wait()  # while a signal is still only a request
-                return RunEnd(step, early_stop, interrupted=not finished)
+                return RunEnd(step, early_stop, unfinished)
 
 
 def _prepare_step(experiment: Experiment, state: TrainState, inputs: tuple) -> Step:
@@ -188,27 +199,3 @@ def run_validation(
     if distributed.is_leader():
         write_jsonl(folder.rollouts / ("before.jsonl" if first else "latest.jsonl"), episodes)
     return {f"val/{name}": value for name, value in metrics_by_tag(results).items()}
-
-
-@contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """Turns Ctrl-C and SIGTERM into a flag: in mid-step there is no state to save.
-
-    A second Ctrl-C stops at once. SIGTERM may come twice from a scheduler, and never does.
-    """
-    requested = threading.Event()
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-    previous = {number: signal.getsignal(number) for number in signals}
-
-    def request(*_: object) -> None:
-        requested.set()
-        signal.signal(signal.SIGINT, previous[signal.SIGINT])
-
-    for number in signals:
-        signal.signal(number, request)
-    try:
-        yield requested
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

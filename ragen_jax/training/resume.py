@@ -9,27 +9,33 @@ from ml_collections import ConfigDict
 
 from ragen_jax.build import level_text
 from ragen_jax.config.defaults import REMOVED
-from ragen_jax.config.former import own_settings
+from ragen_jax.config.former import SCHEDULE, own_settings
 from ragen_jax.config.loading import apply, flatten, same_class
 from ragen_jax.config.stored import from_stored
-from ragen_jax.envs.host.secrets import is_hidden
+from ragen_jax.envs.host.secrets import is_hidden, shareable
 from ragen_jax.errors import InputError
 from ragen_jax.extensions import REGISTRIES, names_in
+from ragen_jax.files import write_text
+from ragen_jax.reading import MB, read_text
 from ragen_jax.runs.checkpoints import saved_steps
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import VALIDATION_SET, Record, is_validation, read_metrics
-from ragen_jax.training.sources import Digests, find_digests, of_tags, validation_set
+from ragen_jax.training.sources import TRANSCRIPTS, Digests, find_digests, of_tags, validation_set
 from ragen_jax.user_code import plain_name
 
 # What a resumed run may change: none of it alters what is being optimised.
 _FREE_ON_RESUME = (
+    *SCHEDULE,
+    TRANSCRIPTS,  # the file may have moved or gone; its content is compared
     "recipe",  # a name for settings that are compared one by one
     "envs.",  # those of train.tags are compared by their content
     "train.steps",
     "train.levels",  # the file may have moved; its levels are compared
     "train.eval_first",
     "train.eval_every",
-    "train.save_every",
+    "train.save_",
+    "train.keep",
+    "train.max_minutes",
     "train.micro_batch",  # and its tokens
     "model.remat",
     "model.dtype",
@@ -76,6 +82,22 @@ def resume(config: ConfigDict, folder: RunFolder) -> tuple[ConfigDict, list[Reco
     return config, [x | named | x if is_validation(x) else x for x in records]
 
 
+def record_changes(config: ConfigDict, folder: RunFolder, step: int) -> None:
+    """Adds a line to changes.jsonl if `config` is not the folder's. It holds from after `step`."""
+    was, now = (
+        json.loads(json.dumps(shareable(flatten(x))))
+        for x in (from_stored(folder.read_settings()), config)
+    )
+    changed = {
+        name: {"from": was.get(name), "to": x} for name, x in now.items() if was.get(name) != x
+    }
+    for name in filter(changed.__contains__, SCHEDULE):
+        print(f"After step {step}, {name} is {now[name]} and no longer {was[name]}.")
+    if changed:
+        earlier = read_text(folder.changes, 64 * MB) if folder.changes.exists() else ""
+        write_text(folder.changes, earlier + json.dumps({"step": step, "changed": changed}) + "\n")
+
+
 def _with_own_defaults(config: ConfigDict, stored: Mapping[str, Any]) -> ConfigDict:
     kept = own_settings(config, stored)
     for name, value in kept.items():
@@ -105,6 +127,10 @@ def _check_same_run(
     changed += [f"the code of {name} is not what it was" for name in rewritten]
     if level_text(kept := stored["train.levels"]) != level_text(now["train.levels"]):
         changed.append(f"train.levels was {kept or 'not set'}, and now gives other levels")
+    if bool(now[TRANSCRIPTS]) != bool(stored[TRANSCRIPTS]):
+        changed.append(said(TRANSCRIPTS))
+    if len({x[TRANSCRIPTS] for x in (found, digests) if TRANSCRIPTS in x}) > 1:
+        changed.append(f"{TRANSCRIPTS} ({now[TRANSCRIPTS]}) holds something else than it did")
     edited = bool(rewritten)
     before = of_tags(stored, now["train.tags"])
     for name, value in of_tags(now, now["train.tags"]).items():

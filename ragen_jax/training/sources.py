@@ -29,6 +29,7 @@ from ragen_jax.extensions import REGISTRIES, names_in
 from ragen_jax.training.code import code_of
 
 Digests = dict[str, str]  # by setting
+TRANSCRIPTS = "warm_start.data"
 
 # These say how an environment is run on this machine, and not what it is.
 INCIDENTAL = (".workers", ".time_limit", UNSANDBOXED)
@@ -81,6 +82,7 @@ def find_digests(settings: Mapping[str, Any], may_import: bool = True) -> Digest
             found[name] = _of_code(listed(value), code) if may_import else ""
         elif isinstance(value, str) and value:
             found[name] = _of_setting(name, value)
+    found[TRANSCRIPTS] = _of_path(os.path.expanduser(settings[TRANSCRIPTS]), False)
     return {name: x for name, x in found.items() if x}
 
 

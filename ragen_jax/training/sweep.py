@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ragen_jax.build import level_text
 from ragen_jax.config.defaults import BUILTIN
+from ragen_jax.config.former import SCHEDULE
 from ragen_jax.config.loading import apply, flatten
 from ragen_jax.config.questions import may_name_code
 from ragen_jax.config.stored import from_stored, is_given_anew
@@ -24,11 +25,12 @@ from ragen_jax.evaluation.metrics import mean_of
 from ragen_jax.files import write_text
 from ragen_jax.reading import read_json_lines
 from ragen_jax.report.page import write_report
-from ragen_jax.report.tables import run_figures, seed_table
+from ragen_jax.report.sides import write_cases
+from ragen_jax.report.tables import difference_table, run_figures, seed_table
 from ragen_jax.runs.folder import RunFolder, check_format
 from ragen_jax.runs.logs import read_metrics
 from ragen_jax.training.shares import device_shares
-from ragen_jax.training.sources import digest, find_digests
+from ragen_jax.training.sources import TRANSCRIPTS, digest, find_digests
 
 _ROOT = str(Path(__file__).parents[2])
 # Started with -P. The current folder comes last, for MODULE:CLASS, and hides no library.
@@ -79,7 +81,7 @@ def run_sweep(
     with ThreadPoolExecutor(jobs, initializer=_take_share, initargs=(shares,)) as pool:
         for stage in (starts, runs):
             finished.update(pool.map(_train, {job.folder: job for job in stage}.values()))
-        tables = []
+        tables, places = [], dict[str, list[Path]]()
         for study in dict.fromkeys(case.study for case in cases):
             own = [row for row in rows if row.case.study == study]
             folders = [job.folder for row in own for job in row.jobs]
@@ -89,7 +91,10 @@ def run_sweep(
                     case.name: list(pool.map(functools.partial(_measure, case), seeded))
                     for case, seeded in own
                 }
-                tables += [f"## {study}\n", *seed_table(figures), ""]
+                by_case = {case.name: [job.folder for job in seeded] for case, seeded in own}
+                tables += [f"## {study}\n", *seed_table(figures), *difference_table(by_case), ""]
+                places |= {f"{study}/{name}": x for name, x in by_case.items()}
+    write_cases(output, places)
     write_text(output / "results.md", "\n".join(["Mean ± std over the seeds.\n", *tables]))
 
 
@@ -105,11 +110,18 @@ def _plan(seeds: Sequence[int], cases: Sequence[Case], output: Path) -> list[Row
     for case in cases:
         start, shared = None, {}
         # Without RL the warm start is the run, so each seed has its own.
-        if case.settings["model.path"] == BUILTIN and case.settings["train.steps"]:
+        # Nor is one shared that trains the run's own adapters.
+        settings = case.settings
+        has_adapters = settings["lora.rank"] and settings[TRANSCRIPTS]
+        if settings["model.path"] == BUILTIN and settings["train.steps"] and not has_adapters:
             name = digest({k: x for k, x in _content(case).items() if k.startswith(_OF_WARM_START)})
             new = Job(output / "starts" / name, case, case.changes | _WHOLE | {"train.steps": 0})
             start = starts.setdefault(name, new)
-            shared = {"model.path": str(start.folder), "warm_start.actions": "auto"}
+            shared = {
+                "model.path": str(start.folder),
+                "warm_start.actions": "auto",
+                TRANSCRIPTS: "",
+            }
         own = [
             Job(
                 output / "runs" / case.study / f"{case.name}-{seed}",
@@ -149,6 +161,9 @@ def _content(case: Case, changes: Mapping[str, Any] | None = None) -> dict[str, 
 def _is_finished(job: Job) -> bool:
     """A finished run may be given more steps. Any other change would make its figures stale."""
     if not (file := job.folder / _FINISHED).exists():
+        if (begun := RunFolder(job.folder)).config.exists():  # a resume alone would allow these
+            was = begun.read_settings()
+            _refuse(job, {k: was[k] for k in SCHEDULE if was[k] != job.case.settings[k]})
         return False
     stored = next(read_json_lines(file), ("", {}))[1]
     check_format(file, stored.get("format_version"), _FORMAT_VERSION)
@@ -164,13 +179,17 @@ def _is_finished(job: Job) -> bool:
                 f"{job.folder} was run before the file of {name}, {now[name]}, was changed. "
                 "Choose another --output, or remove that run."
             )
-    for name, before in changed.items():
-        if name != "train.steps" or now[name] < before:
-            raise InputError(
-                f"{job.folder} was run with {name}={before!r}, and the sweep now has "
-                f"{now[name]!r}. Choose another --output, or remove that run."
-            )
+    _refuse(job, {k: x for k, x in changed.items() if k != "train.steps" or now[k] < x})
     return not changed
+
+
+def _refuse(job: Job, changed: Mapping[str, Any]) -> None:
+    now = shareable(job.case.settings)
+    for name, before in changed.items():
+        raise InputError(
+            f"{job.folder} was run with {name}={before!r}, and the sweep now has "
+            f"{now.get(name)!r}. Choose another --output, or remove that run."
+        )
 
 
 def _train(job: Job) -> Path:

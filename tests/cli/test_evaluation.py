@@ -138,7 +138,7 @@ def test_any_saved_step_is_evaluated(run, capsys):
 
 def test_the_best_checkpoint_outlives_the_latest_three(tmp_path):
     rates = [{"step": n, "val/A/success": x} for n, x in enumerate([0.1, 0.9, 0.2, 0.3, 0.4, 0.5])]
-    with Checkpoints(tmp_path, lambda steps: best_steps(rates, steps), {}) as checkpoints:
+    with Checkpoints(tmp_path, lambda steps: best_steps(rates, steps), {}, 3) as checkpoints:
         for step in range(7):
             checkpoints.save(step, {"actor": {"x": jax.numpy.ones(2)}})
     assert saved_steps(tmp_path) == [1, 4, 5, 6]

@@ -69,7 +69,7 @@ def make_run(changes, architecture, tokenizer, params):
     random = np.random.default_rng(0)
     noisy = jax.tree.map(lambda x: x + random.normal(0, 0.02, x.shape).astype("f"), trained)
     save_frozen(folder.checkpoints, frozen)
-    with Checkpoints(folder.checkpoints, set, frozen) as checkpoints:
+    with Checkpoints(folder.checkpoints, set, frozen, 1) as checkpoints:
         checkpoints.save(0, {"actor": trained})
         checkpoints.save(1, {"actor": noisy})
 

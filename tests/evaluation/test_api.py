@@ -56,7 +56,8 @@ def test_a_server_that_solves_scores_as_the_solver_does(solvers, capsys):
     with serving(slowly) as server:
         more = "--config.api.concurrency=3", "--config.output.save_pkl_backup=true"
         assert main(command(server, *more)) == 0
-    assert outcomes(lines := saved()) == solvers
+    lines = saved()
+    assert outcomes(lines) == solvers
     turns, out = [x["metadata"]["num_turns"] for x in lines], capsys.readouterr().out
     assert len(server.requests) == sum(turns) and server.most_open == 3
     assert [x["metadata"]["completion_tokens"] for x in lines] == [7 * n for n in turns]
@@ -144,9 +145,9 @@ def test_tools_are_offered_and_each_result_names_its_call():
     def calling(request, number):
         if (last := request["messages"][-1])["role"] == "tool":
             return completion(last["content"])
-        name = request["messages"][0]["content"].split()[-1].rstrip("?")
+        *_, colour, _, _, owner = last["content"].removesuffix(".").split()
         (tool,) = (x["function"] for x in request["tools"])
-        arguments = json.dumps(dict.fromkeys(tool["parameters"]["properties"], name))
+        arguments = json.dumps({"owner": owner, "colour": colour, "detail": "code"})
         call = {"id": f"c{number}", "function": {"name": tool["name"], "arguments": arguments}}
         return completion({"role": "assistant", "content": None, "tool_calls": [call]})
 

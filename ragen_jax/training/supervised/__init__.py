@@ -1,0 +1,1 @@
+"""The warm start on a file of transcripts. docs/supervised.md describes it."""
