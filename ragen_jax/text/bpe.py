@@ -1,7 +1,7 @@
-"""Byte-level BPE inside a compiled program, equal id for id to the `tokenizers` library.
+"""BPE inside a compiled program, equal id for id to the `tokenizers` library.
 
 A text is cut into added tokens and words. Words that are one token are looked up whole, which
-settles most of them; the bytes of the others go through the merge loop.
+settles most of them; the others go through the merge loop.
 """
 
 import functools
@@ -13,22 +13,19 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
+from ragen_jax.text.added_tokens import TokenList, TokenTrie
 from ragen_jax.text.pair_table import MISSING, look_up
-from ragen_jax.text.parse import occurrences
 from ragen_jax.text.span import Text, Tokens
-from ragen_jax.text.split import Rule, following, previous, word_starts
+from ragen_jax.text.split import following, previous
+from ragen_jax.text.symbols import NO_TOKEN, Bytes, Characters
 
-NO_TOKEN = -1
 AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray)
 
 
 @struct.dataclass
 class BpeTables:
-    rule: Rule = struct.field(pytree_node=False)
-    added_tokens: tuple[tuple[str, int], ...] = struct.field(pytree_node=False)
-    lacks_bytes: bool = struct.field(pytree_node=False)
-    classes: Int[Array, " code"]
-    byte_ids: Int[Array, " 256"]  # NO_TOKEN for a byte that the vocabulary lacks
+    added_tokens: TokenList | TokenTrie
+    symbols: Bytes | Characters
     merge_ranks: Int[Array, "slot 3"]  # (left id, right id) -> rank
     merged_ids: Int[Array, " rank"]
     hash_weights: Int[Array, "2 offset"]
@@ -61,17 +58,16 @@ def encode(tables: BpeTables, spellings: Text, text: Text) -> Tokens:
 
 def _start_chain(tables: BpeTables, spellings: Text, text: Text) -> _Chain:
     position = jnp.arange(text.capacity)
-    added_ids, in_added = _find_added_tokens(tables, text)
+    added_ids, in_added = tables.added_tokens.find(text)
     hidden = in_added | ~text.mask
-    starts = word_starts(tables.rule, tables.classes, text, hidden) | hidden
+    starts, symbols = tables.symbols.split(text, hidden)
+    starts |= hidden
     first = jax.lax.cummax(jnp.where(starts, position, 0))
     word_ids = _whole_word_ids(tables, spellings, text.data, first)
-    ids = jnp.where(
-        word_ids == MISSING, tables.byte_ids[text.data], jnp.where(starts, word_ids, NO_TOKEN)
-    )
+    ids = jnp.where(word_ids == MISSING, symbols, jnp.where(starts, word_ids, NO_TOKEN))
     ids = jnp.where(hidden, added_ids, ids)
-    if tables.lacks_bytes:
-        # Such bytes vanish before merging, so their neighbours can merge.
+    if tables.symbols.leaves_holes:
+        # Bytes without a token vanish before merging, so their neighbours can merge.
         empty = jnp.full((text.capacity, 2), NO_TOKEN)
         ids, first = empty.at[_packed_slots(ids)].set(jnp.stack([ids, first], -1), mode="drop").T
     linked = first == following(first, NO_TOKEN)
@@ -79,20 +75,6 @@ def _start_chain(tables: BpeTables, spellings: Text, text: Text) -> _Chain:
     left = jnp.where(previous(linked), position - 1, text.capacity)
     right = jnp.where(linked, position + 1, text.capacity)
     return _Chain(ids, left, right, ranks, *_best_pair(tables, ranks))
-
-
-def _find_added_tokens(tables: BpeTables, text: Text) -> tuple[Array, Array]:
-    """Their ids at their first bytes, and all the bytes they cover. No two can overlap."""
-    ids = jnp.full(text.capacity, NO_TOKEN)
-    if not tables.added_tokens:
-        return ids, jnp.zeros(text.capacity, bool)
-    position = jnp.arange(text.capacity)
-    ends = jnp.zeros_like(position)
-    for content, id_ in tables.added_tokens:
-        found = occurrences(text, content)
-        ids = jnp.where(found, id_, ids)
-        ends = jnp.where(found, position + len(content.encode()), ends)
-    return ids, position < jax.lax.cummax(ends)
 
 
 def _whole_word_ids(tables: BpeTables, spellings: Text, data: Array, first: Array) -> Array:

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ragen_jax.errors import InputError
+from ragen_jax.names import END_THINK, THINK
 from ragen_jax.text import chat
-from ragen_jax.text.messages import Message, Preamble, parsed, unpack
+from ragen_jax.text.messages import Message, Preamble, parsed, unpack, write_call
 from ragen_jax.text.tokenizer import Tokenizer
 
 _BREAK = "\ufdd0"  # a noncharacter, at which a text is cut before it is encoded
@@ -39,7 +40,8 @@ class ChatEncoder:
         each = [self._encode(self.render(messages, preamble)) for messages in chats]
         common = each[0][: _shared_length(each)]
         # The last token may merge with a message's first characters.
-        return common if not common or common[-1] in self._added else common[:-1]
+        last = self._added.get(common[-1]) if common else None
+        return common if last and not last.content.isspace() else common[:-1]
 
     def opening(self, messages: Sequence[Message], preamble: Preamble) -> list[int]:
         """From the start of the chat to its first reply."""
@@ -71,7 +73,7 @@ class ChatEncoder:
 
     def written(self, message: Message) -> list[int]:
         """An assistant's message, through its end-of-turn token."""
-        if not message.get("tool_calls"):
+        if not (message := self._with_visible_calls(message)).get("tool_calls"):
             return [*self.tokenizer.encode_plain(message["content"]), self.end]
         before = self.render([_ASKED], Preamble())
         whole = self._rendered([_ASKED, self._defused(message)], add_generation_prompt=False)
@@ -80,7 +82,7 @@ class ChatEncoder:
 
     def render(self, messages: Sequence[Message], preamble: Preamble | None) -> str:
         """The text of `opening`, or without a preamble that of `later`."""
-        messages = self._defused(messages)
+        messages = list(map(self._with_visible_calls, self._defused(messages)))
         if preamble:
             if not self._has_system_role:
                 messages = _without_system(messages)
@@ -97,6 +99,16 @@ class ChatEncoder:
     def _rendered(self, messages: Sequence[Message], **options: Any) -> str:
         options = {"add_generation_prompt": True, "enable_thinking": self.thinks} | options
         return self.tokenizer.render_chat(messages, **options)
+
+    def _with_visible_calls(self, message: Message) -> Message:
+        """SmolLM3's template leaves `tool_calls` out, and expects them as text in the content."""
+        if not message.get("tool_calls") or self._shows_calls:
+            return message
+        functions = (call.get("function", call) for call in message["tool_calls"])
+        calls = [write_call(x["name"], x.get("arguments", {})) for x in functions]
+        reasoning = message.get("reasoning_content")
+        parts = reasoning and f"{THINK}\n{reasoning}\n{END_THINK}", message.get("content"), *calls
+        return {"role": "assistant", "content": "\n".join(filter(None, parts))}
 
     def _defused(self, value: Any) -> Any:
         """With a break inside each control token, so that it is encoded as the text that it is."""
@@ -124,9 +136,23 @@ class ChatEncoder:
 
     @functools.cached_property
     def _control(self) -> re.Pattern[str]:
-        """Tags such as Qwen's <tool_response> steer a model too, though they are not special."""
-        tokens = [x.content for x in self._added.values() if x.special or x.content[0] in "<["]
+        """Tags such as Qwen's <tool_response> steer a model too, though they are not special.
+
+        Gemma's <table> does not: it is in the vocabulary proper, and the template never writes it.
+        """
+        model = self.tokenizer.backend.model
+        template = self.tokenizer.settings.get("chat_template") or ""
+
+        def is_tag(text: str) -> bool:
+            return text[0] in "<[" and (model.token_to_id(text) is None or text in template)
+
+        tokens = [x.content for x in self._added.values() if x.special or is_tag(x.content)]
         return re.compile(f"(?={'|'.join(map(re.escape, tokens))})(.)", re.DOTALL)
+
+    @functools.cached_property
+    def _shows_calls(self) -> bool:
+        reply = parsed(write_call(chat.REPLY_MARK, {}))
+        return chat.REPLY_MARK in self._rendered([_ASKED, reply], add_generation_prompt=False)
 
     @functools.cached_property
     def _has_system_role(self) -> bool:

@@ -21,6 +21,7 @@ TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 # Where `save` keeps the EOS ids of generation_config.json, a file that belongs to the model.
 END_IDS_KEY = "generation_end_ids"
 OWN_TEMPLATE = "tools"  # what model.chat_template calls the one beside this file
+_TAG_END, _SHIELDED_TAG = "/think>", "/\ufdd1think>"  # with a noncharacter
 
 
 class Tokenizer:
@@ -107,7 +108,7 @@ class Tokenizer:
         variables = self.named_tokens | options
         try:
             result: Any = render_jinja_template(
-                [[dict(message) for message in messages]],
+                [list(map(_shielded, messages))],
                 chat_template=_fixed_date_macro() + self.settings["chat_template"],
                 add_generation_prompt=add_generation_prompt,
                 **variables,
@@ -115,7 +116,7 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"The tokenizer's chat template failed: {error}") from error
         [rendered], _ = result
-        return rendered
+        return rendered.replace(_SHIELDED_TAG, _TAG_END)
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -140,16 +141,22 @@ class Tokenizer:
         byte_level = isinstance(decoder, tokenizers.decoders.ByteLevel)
         to_latin1 = {ord(symbol): byte for byte, symbol in enumerate(byte_symbols())}
         table = [b""] * self.size
+
+        def decoded(token: str) -> bytes:
+            # Decoders drop the space before a text's first token, so another goes first.
+            return (decoder.decode(["a", token])[1:] if decoder else token).encode()
+
         for token, id_ in self.backend.get_vocab(with_added_tokens=False).items():
             if byte_level:
                 table[id_] = token.translate(to_latin1).encode("latin-1", errors="ignore")
             elif re.fullmatch("<0x[0-9A-F]{2}>", token):
                 table[id_] = bytes.fromhex(token[3:5])
             else:
-                # Decoders drop the space before a text's first token, so another goes first.
-                table[id_] = (decoder.decode(["a", token])[1:] if decoder else token).encode()
+                table[id_] = decoded(token)
         for id_, added in self.backend.get_added_tokens_decoder().items():
-            table[id_] = b"" if added.special else added.content.encode()
+            # Gemma's runs of spaces are added tokens, and are written with SentencePiece's mark.
+            spelling = added.content.encode() if byte_level else decoded(added.content)
+            table[id_] = b"" if added.special else spelling
         return table
 
     @functools.cached_property
@@ -170,6 +177,13 @@ def _with_visible_tags(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     for token in description["added_tokens"]:
         token["special"] &= token["content"] not in tags
     return tokenizers.Tokenizer.from_str(json.dumps(description))
+
+
+def _shielded(message: Mapping[str, Any]) -> dict[str, Any]:
+    """SmolLM3's template takes "/think" out of a system prompt as a switch, even from the tag."""
+    if message.get("role") != "system" or not isinstance(content := message.get("content"), str):
+        return dict(message)
+    return {**message, "content": content.replace(_TAG_END, _SHIELDED_TAG)}
 
 
 def byte_symbols() -> list[str]:

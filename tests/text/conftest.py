@@ -20,6 +20,7 @@ from ragen_jax.text.codec import Codec, build_codec
 from ragen_jax.text.span import resize, stack_rows
 from ragen_jax.text.tokenizer import Tokenizer, byte_symbols
 from tests.envs.helpers import TAGS
+from tests.text.gemma import gemma_like
 
 ALPHABET = "√é²٣\u00a0\u2028中🙂ſ"
 FRAGMENTS = [
@@ -73,6 +74,8 @@ def _small_tokenizer(family):
     corpus = _random_texts(seed=0)
     if family == "phrase":
         return train_tokenizer(corpus, 1500)
+    if family == "gemma":
+        return gemma_like(corpus)
     # Trained without any split, so that a merge waits at every boundary that the device misses.
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -103,7 +106,7 @@ def _device_ids(tokenizer, texts):
     return _rows(jax.jit(Codec.encode)(_codec(tokenizer), text))[: len(texts)]
 
 
-@pytest.fixture(params=["gpt2", "digits", "qwen", "llama3", "phrase"])
+@pytest.fixture(params=["gpt2", "digits", "qwen", "llama3", "phrase", "gemma"])
 def tokenizer(request):
     return _small_tokenizer(request.param)
 

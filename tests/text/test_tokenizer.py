@@ -5,7 +5,8 @@ from transformers import AutoTokenizer
 
 from ragen_jax.errors import InputError
 from ragen_jax.text.builtin import TAGS, train_tokenizer
-from ragen_jax.text.tokenizer import Tokenizer
+from ragen_jax.text.chat import has_system_role
+from ragen_jax.text.tokenizer import END_IDS_KEY, Tokenizer
 
 CHAT = [{"role": "system", "content": "Play."}, {"role": "user", "content": "Box 2024 at √\n#_#"}]
 
@@ -19,10 +20,12 @@ def folder(small_tokenizer, tmp_path):
 def test_a_saved_tokenizer_loads_here_and_in_transformers(tokenizer, tmp_path):
     tokenizer.save(tmp_path / "new")
     ours, theirs = Tokenizer.load(tmp_path / "new"), AutoTokenizer.from_pretrained(tmp_path / "new")
-    expected = tokenizer.encode(tokenizer.render_chat(CHAT, True))
-    assert ours.encode(ours.render_chat(CHAT, True)) == expected
-    assert theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"] == expected
-    assert (ours.size, ours.eos_ids) == (len(theirs), [theirs.eos_token_id])
+    chat = CHAT if has_system_role(tokenizer) else CHAT[1:]
+    expected = tokenizer.encode(tokenizer.render_chat(chat, True))
+    assert ours.encode(ours.render_chat(chat, True)) == expected
+    assert theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] == expected
+    ends = tokenizer.settings.get(END_IDS_KEY, [theirs.eos_token_id])
+    assert (ours.size, ours.eos_ids) == (len(theirs), ends)
 
 
 def test_a_saved_tokenizer_names_only_the_inputs_of_a_decoder(folder):
