@@ -2,7 +2,8 @@
 
 A row attends to up to two things: a prefix that it shares with its neighbours, and its own tokens.
 Queries are `[rows, kv_heads, group, tokens, head_dim]`, already scaled; `group` counts the query
-heads of one key head.
+heads of one key head. A sliding layer's `window` is one more mask. Neither part has gaps, so slots
+are as far apart as positions.
 """
 
 import functools
@@ -17,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ragen_jax.engine.cache import KeysAndValues
 from ragen_jax.engine.products import Products
 from ragen_jax.engine.storage import as_floats
+from ragen_jax.models.window import Window, within
 
 MASKED = -1e30  # finite, so that a part with no visible key merges to nothing instead of NaN
 _PREFIX_BLOCK = 512
@@ -96,7 +98,13 @@ _attend.defvjp(_attend_forward, _attend_backward)
 
 
 def attend_causally(
-    products: Products, queries: Array, keys: Array, values: Array, *, block: int
+    products: Products,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    window: Window | None,
+    *,
+    block: int,
 ) -> Partial:
     """Rows are padded on the right, so the causal mask alone hides the padding.
 
@@ -104,44 +112,53 @@ def attend_causally(
     """
     tokens = keys.shape[2]
     if tokens <= block:
-        return _attend(products, queries, keys, values, jnp.tri(tokens, dtype=bool))
+        at = jnp.arange(tokens)
+        visible = within(window, jnp.tri(tokens, dtype=bool), at[:, None], at)
+        return _attend(products, queries, keys, values, visible)
     blocks = _blocks(queries, 3, block), _blocks(keys, 2, block), _blocks(values, 2, block)
     return jax.tree.map(
         lambda x: jax.lax.collapse(jnp.moveaxis(x, 0, 3), 3, 5)[:, :, :, :tokens],
-        _attend_in_pairs(products, *blocks),
+        _attend_in_pairs(products, window, *blocks),
     )
 
 
 def _fold_pairs(
-    keys: Array, body: Callable[[Array, Array, Array, Carry], Carry], carry: Carry
+    keys: Array,
+    window: Window | None,
+    body: Callable[[Array, Array, Array, Carry], Carry],
+    carry: Carry,
 ) -> Carry:
     """Calls `body` with a block of queries' index, a block of keys' index, and their mask."""
     count, size = len(keys), keys.shape[3]
 
     def visit(carry: Carry, pair: tuple) -> tuple[Carry, None]:
-        own, other = pair
-        return body(own, other, jnp.tri(size, dtype=bool) | (other < own), carry), None
+        (own, other), at = pair, jnp.arange(size)
+        earlier = jnp.tri(size, dtype=bool) | (other < own)
+        visible = within(window, earlier, own * size + at[:, None], other * size + at)
+        return body(own, other, visible, carry), None
 
     return jax.lax.scan(visit, carry, np.tril_indices(count))[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend_in_pairs(products: Products, queries: Array, keys: Array, values: Array) -> Partial:
+def _attend_in_pairs(
+    products: Products, window: Window | None, queries: Array, keys: Array, values: Array
+) -> Partial:
     def add_pair(own: Array, other: Array, visible: Array, whole: Partial) -> Partial:
         found = _attend(products, queries[own], keys[other], values[other], visible)
         merged = jax.tree.map(lambda x: x[own], whole).merge(found)
         return jax.tree.map(lambda x, part: _put(x, own, part), whole, merged)
 
-    return _fold_pairs(keys, add_pair, Partial.of_no_keys(queries))
+    return _fold_pairs(keys, window, add_pair, Partial.of_no_keys(queries))
 
 
-def _pairs_forward(products: Products, *inputs: Array) -> tuple[Partial, tuple[Array, ...]]:
-    partial = _attend_in_pairs(products, *inputs)
-    return partial, (*inputs, partial.peak)
+def _pairs_forward(products: Products, window: Window | None, *inputs: Array) -> tuple:
+    partial = _attend_in_pairs(products, window, *inputs)
+    return partial, (*inputs, partial.peak, window)
 
 
-def _pairs_backward(products: Products, saved: tuple[Array, ...], gradient: Partial) -> tuple:
-    queries, keys, values, peak = saved
+def _pairs_backward(products: Products, saved: tuple, gradient: Partial) -> tuple:
+    queries, keys, values, peak, window = saved
 
     def add_pair(own: Array, other: Array, visible: Array, sums: list[Array]) -> list[Array]:
         inputs = queries[own], keys[other], values[other], visible, peak[own]
@@ -149,8 +166,8 @@ def _pairs_backward(products: Products, saved: tuple[Array, ...], gradient: Part
         places = zip(sums, (own, other, other), parts, strict=True)
         return [_put(x, at, x[at] + part) for x, at, part in places]
 
-    sums = _fold_pairs(keys, add_pair, [jnp.zeros(x.shape, jnp.float32) for x in saved[:3]])
-    return tuple(x.astype(keys.dtype) for x in sums)
+    zeros = [jnp.zeros(x.shape, jnp.float32) for x in saved[:3]]
+    return None, *(x.astype(keys.dtype) for x in _fold_pairs(keys, window, add_pair, zeros))
 
 
 _attend_in_pairs.defvjp(_pairs_forward, _pairs_backward)
@@ -168,16 +185,29 @@ def _blocks(x: Array, axis: int, most: int) -> Array:
 
 
 def attend_to_prefix(
-    products: Products, queries: Array, keys: Array, values: Array, length: Array
+    products: Products,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    length: Int[Array, " prefixes"],
+    window: Window | None,
+    gap: Int[Array, " rows"] | int = 0,
 ) -> Partial:
-    """Each prefix serves a run of adjacent rows, and is read once for all of them."""
+    """Each prefix serves a run of adjacent rows, and is read once for all of them.
+
+    `gap` counts the tokens of a row that lie between its prefix and its queries.
+    """
     rows, kv_heads, group, tokens, head_dim = queries.shape
     prefixes, slots = keys.shape[0], jnp.arange(keys.shape[2])
     folded = queries.reshape(prefixes, -1, kv_heads, group, tokens, head_dim).swapaxes(1, 2)
     folded = folded.reshape(prefixes, kv_heads, -1, tokens, head_dim)
     visible = slots < length[:, None, None, None, None]
 
-    def attend_block(keys: Array, values: Array, visible: Array) -> Partial:
+    starts = length[:, None] + jnp.broadcast_to(gap, rows).reshape(prefixes, -1).repeat(group, 1)
+    positions = starts[:, None, :, None, None] + jnp.arange(tokens)[:, None]
+
+    def attend_block(keys: Array, values: Array, slots: Array, visible: Array) -> Partial:
+        visible = within(window, visible, positions, slots)
         return _attend(products, folded, as_floats(keys), as_floats(values), visible)
 
     @jax.checkpoint
@@ -191,10 +221,9 @@ def attend_to_prefix(
         return x.reshape(rows, kv_heads, group, tokens, -1)
 
     if len(slots) <= _PREFIX_BLOCK:
-        return jax.tree.map(unfold, attend_block(keys, values, visible))
-    blocks = tuple(
-        _blocks(x, at, _PREFIX_BLOCK) for x, at in ((keys, 2), (values, 2), (visible, 4))
-    )
+        return jax.tree.map(unfold, attend_block(keys, values, slots, visible))
+    slot_axes = (keys, 2), (values, 2), (slots, 0), (visible, 4)
+    blocks = tuple(_blocks(x, at, _PREFIX_BLOCK) for x, at in slot_axes)
     return jax.tree.map(unfold, jax.lax.scan(add_block, Partial.of_no_keys(folded), blocks)[0])
 
 
@@ -202,6 +231,7 @@ def attend_to_cache(
     products: Products,
     queries: Array,
     read: Callable[[Array, int], KeysAndValues],
+    window: Window | None,
     *,
     length: Int[Array, " rows"],
     filled: Array,
@@ -218,6 +248,7 @@ def attend_to_cache(
         start = jnp.minimum(index * block, capacity - block)  # the last block may overlap
         here = start + jnp.arange(block)
         visible = (here >= index * block) & (here <= own_slots[:, None, None, :, None])
+        visible = within(window, visible, own_slots[:, None, None, :, None], here)
         return so_far.merge(_attend(products, queries, *read(start, block), visible))
 
     if block == capacity:

@@ -10,6 +10,7 @@ from ragen_jax.engine import accumulation, attention, kernels
 from ragen_jax.engine.cache import KeysAndValues
 from ragen_jax.engine.network import Network, by_key_head
 from ragen_jax.models.decoder import Params
+from ragen_jax.models.window import Window
 from ragen_jax.text.span import Tokens
 
 # What the backward pass keeps of each layer, besides its input. The rest it computes again.
@@ -40,12 +41,14 @@ def forward(
     """Runs `tokens`, which follow `prefix`."""
     rows = len(tokens.length)
     start = prefix.length.repeat(rows // len(prefix.length)) if prefix else jnp.zeros(rows, int)
-    x, rotation = network.embed(params, tokens.data, start)
+    x, rotations = network.embed(params, tokens.data, start)
 
-    def run_layer(weights: Params, x: Array, before: KeysAndValues) -> tuple[Array, KeysAndValues]:
+    def run_layer(weights: Params, x: Array, before: KeysAndValues, index: Array) -> tuple:
+        rotation, window = network.of_layer(rotations, index)
+
         def attend(queries: Array, keys: Array, values: Array) -> tuple[Array, KeysAndValues]:
             shared = (*before, prefix.length) if prefix else None
-            return _attend(network, queries, keys, values, shared), (keys, values)
+            return _attend(network, queries, keys, values, shared, window), (keys, values)
 
         return network.layer(weights, x, rotation, attend)
 
@@ -55,7 +58,7 @@ def forward(
     def add_layer(carry: tuple[Array, Params], layer: tuple) -> tuple[tuple, KeysAndValues]:
         (x, totals), (index, weights, before) = carry, layer
         weights, totals = accumulation.use_layer(weights, totals, index)
-        x, own = run_layer(weights, x, before)
+        x, own = run_layer(weights, x, before, index)
         return (x, totals), own
 
     weights, count = accumulation.weights_in(params["layers"]), network.architecture.layers
@@ -73,15 +76,17 @@ def _attend(
     keys: Array,
     values: Array,
     prefix: tuple[Array, Array, Array] | None,
+    window: Window | None,
 ) -> Float[Array, "rows heads tokens head_dim"]:
     # A kernel repeats the prefix for each row, which pays only if the rows are long.
     long = queries.shape[2] >= max(kernels.TILE, prefix[0].shape[2] if prefix else 0)
     if network.kernel and long:
-        return kernels.attend(network.kernel, queries, keys, values, prefix)
+        return kernels.attend(network.kernel, queries, keys, values, prefix, window)
     grouped = by_key_head(queries, keys.shape[1])
     attended = attention.attend_causally(
-        network.products, grouped, keys, values, block=network.tuning.attention_block
+        network.products, grouped, keys, values, window, block=network.tuning.attention_block
     )
     if prefix:
-        attended = attended.merge(attention.attend_to_prefix(network.products, grouped, *prefix))
+        before = attention.attend_to_prefix(network.products, grouped, *prefix, window)
+        attended = attended.merge(before)
     return attended.normalized().reshape(queries.shape)

@@ -1,6 +1,7 @@
-"""The accelerators' attention kernels, which take plain causal sequences."""
+"""The accelerators' attention kernels, which take plain causal sequences, and a window."""
 
 import contextlib
+import functools
 import re
 import traceback
 from collections.abc import Iterator
@@ -11,26 +12,30 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ragen_jax.errors import InputError, is_out_of_memory
+from ragen_jax.models.window import Window
 from ragen_jax.sharding import on_each_device
 
 TILE = 128  # both kernels work on multiples of it
 
 
-def _cudnn(queries: Array, keys: Array, values: Array) -> Array:
+def _cudnn(window: int | None, queries: Array, keys: Array, values: Array) -> Array:
     inputs = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    sides = (window - 1, 0) if window else None
     attended = jax.nn.dot_product_attention(
-        *inputs, scale=1.0, is_causal=True, implementation="cudnn"
+        *inputs, scale=1.0, is_causal=True, local_window_size=sides, implementation="cudnn"
     )
     return attended.swapaxes(1, 2)
 
 
-def _splash(queries: Array, keys: Array, values: Array) -> Array:
+def _splash(window: int | None, queries: Array, keys: Array, values: Array) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import
 
     _, heads, tokens, _ = queries.shape
     block = next(size for size in (4 * TILE, 2 * TILE, TILE) if tokens % size == 0)
+    square = tokens, tokens
+    mask = splash.LocalMask(square, (window - 1, 0), 0) if window else splash.CausalMask(square)
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.CausalMask((tokens, tokens))] * heads),
+        splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(
             block_q=block,
             block_kv=block,
@@ -52,6 +57,7 @@ def attend(
     keys: Float[Array, "rows kv_heads tokens head_dim"],
     values: Float[Array, "rows kv_heads tokens head_dim"],
     prefix: tuple[Array, Array, Array] | None,
+    window: Window | None,
 ) -> Array:
     """`prefix` is keys, values and lengths, each of which serves a run of adjacent rows.
 
@@ -70,10 +76,23 @@ def attend(
     pairs = zip([queries[:, :, :0], *before], [queries, keys, values], strict=True)
     joined = [join(first, own, starts) for first, own in pairs]
     try:
-        attended = on_each_device(KERNELS[kernel], joined, "rows", "heads")
+        attended = _run(kernel, joined, window)
     except (NotImplementedError, RuntimeError, ValueError) as error:  # its checks of the device
         raise _failure(error) from error
     return jax.vmap(lambda x, at: jax.lax.dynamic_slice_in_dim(x, at, tokens, 1))(attended, starts)
+
+
+def _run(kernel: str, inputs: list[Array], window: Window | None) -> Array:
+    """A kernel's window is static, so a scan over layers of both kinds chooses between two."""
+
+    def under(size: int | None) -> Array:
+        return on_each_device(functools.partial(KERNELS[kernel], size), inputs, "rows", "heads")
+
+    if window is None or window.size >= inputs[0].shape[2]:
+        return under(None)
+    if window.applies is None:
+        return under(window.size)
+    return jax.lax.cond(window.applies, lambda: under(window.size), lambda: under(None))
 
 
 @contextlib.contextmanager

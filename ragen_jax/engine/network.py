@@ -15,7 +15,8 @@ from ragen_jax.models import fusing, lora
 from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.decoder import Decoder, Params
 from ragen_jax.models.layer import Attend, Layer, RMSNorm
-from ragen_jax.models.rotary import Rotation, rotation_at
+from ragen_jax.models.rotary import Rotation, Rotations, rotation_of, rotations_at
+from ragen_jax.models.window import Window, window_of
 from ragen_jax.sharding import constrain
 
 _MATRICES = ("kernel", "lora_a", "lora_b", "embedding", "unembedding")
@@ -74,10 +75,14 @@ class Network:
 
     def embed(
         self, weights: Params, ids: Int[Array, "rows tokens"], start: Int[Array, " rows"]
-    ) -> tuple[Float[Array, "rows tokens width"], Rotation]:
-        """The first layer's input, and the rotation of tokens from position `start` on."""
-        x = constrain(weights["embedding"][ids].astype(self.decoder.dtype), "rows")
-        return x, rotation_at(self.architecture, start[:, None] + jnp.arange(ids.shape[1]))
+    ) -> tuple[Float[Array, "rows tokens width"], Rotations]:
+        """The first layer's input, and the rotations of tokens from position `start` on."""
+        x = constrain(self.decoder.embedded(weights["embedding"], ids), "rows")
+        return x, rotations_at(self.architecture, start[:, None] + jnp.arange(ids.shape[1]))
+
+    def of_layer(self, rotations: Rotations, index: int | Array) -> tuple[Rotation, Window | None]:
+        """All that tells one layer from another, besides its weights."""
+        return rotation_of(self.architecture, rotations, index), window_of(self.architecture, index)
 
     def layer(
         self, weights: Params, x: Array, rotation: Rotation, attend: Attend
@@ -88,7 +93,7 @@ class Network:
         return layer.apply({"params": jax.tree.map(as_floats, weights)}, x, rotation, attend)
 
     def final_norm(self, weights: Params, x: Array) -> Array:
-        norm = RMSNorm(self.architecture.norm_eps)
+        norm = RMSNorm(self.architecture.norm_eps, self.architecture.norm_offset)
         return norm.apply({"params": weights["final_norm"]}, x)  # type: ignore[return-value]
 
     def logits(self, head: Float[Array, "vocab width"], hidden: Array) -> Array:

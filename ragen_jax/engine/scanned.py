@@ -16,6 +16,7 @@ from ragen_jax.engine.compaction import Advance, Unfinished, Work, while_any
 from ragen_jax.engine.context import ContextSize
 from ragen_jax.engine.network import Network, by_key_head
 from ragen_jax.models.decoder import Params
+from ragen_jax.models.window import Window
 from ragen_jax.text.span import Tokens
 
 
@@ -59,14 +60,15 @@ class Scanned:
             shared = jnp.repeat(prefix.length, len(cache.keys) // len(prefix.length))
             start += cache.subset.take(shared) if cache.subset else shared
             prefix = prefix_for(cache, prefix) if cache.subset else prefix
-        x, rotation = self.network.embed(weights, tokens.data, start)
+        x, rotations = self.network.embed(weights, tokens.data, start)
 
         def run_layer(carry: tuple[Array, Cache], layer: tuple[Array, Params]) -> tuple:
             (x, cache), (index, own) = carry, layer
+            rotation, window = self.network.of_layer(rotations, index)
 
             def attend(queries: Array, keys: Array, values: Array) -> tuple[Array, Cache]:
                 written = write(cache, index, keys, values)
-                return self._attend(queries, prefix, written, index, filled), written
+                return self._attend(queries, prefix, written, index, filled, window), written
 
             return self.network.layer(own, x, rotation, attend), None
 
@@ -78,13 +80,20 @@ class Scanned:
     decode = run
 
     def _attend(
-        self, queries: Array, prefix: Cache | None, cache: Cache, layer: Array, filled: Array
+        self,
+        queries: Array,
+        prefix: Cache | None,
+        cache: Cache,
+        layer: Array,
+        filled: Array,
+        window: Window | None,
     ) -> Array:
         products, grouped = self.network.products, by_key_head(queries, cache.keys.shape[2])
         attended = attention.attend_to_cache(
             products,
             grouped,
             lambda start, count: read(cache, layer, start, count),
+            window,
             length=cache.length,
             filled=filled,
             capacity=cache.keys.shape[3],
@@ -92,12 +101,13 @@ class Scanned:
         )
         if prefix is None:
             return attended.normalized().reshape(queries.shape)
-        shared = *read(prefix, layer, 0, prefix.keys.shape[3]), prefix.length
+        shared = *read(prefix, layer, 0, prefix.keys.shape[3]), prefix.length, window
         if (subset := cache.subset) and not prefix.subset:
             # Back in their places, the rows of a group still read their prefix once between them.
             blank = jnp.zeros((len(cache.keys), *grouped.shape[1:]), grouped.dtype)
             spread = subset.put(blank, grouped)
-            before = subset.take(attention.attend_to_prefix(products, spread, *shared))
+            gap = subset.put(jnp.zeros(len(blank), cache.length.dtype), cache.length)
+            before = subset.take(attention.attend_to_prefix(products, spread, *shared, gap))
         else:
-            before = attention.attend_to_prefix(products, grouped, *shared)
+            before = attention.attend_to_prefix(products, grouped, *shared, cache.length)
         return attended.merge(before).normalized().reshape(queries.shape)

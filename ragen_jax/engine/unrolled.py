@@ -27,6 +27,7 @@ from ragen_jax.engine.network import Network, by_key_head
 from ragen_jax.engine.storage import as_floats, as_stored
 from ragen_jax.models.decoder import Params
 from ragen_jax.models.rotary import Rotation
+from ragen_jax.models.window import Window, within
 from ragen_jax.sharding import constrain, row_shards
 from ragen_jax.text.span import Tokens
 
@@ -157,37 +158,49 @@ class Unrolled:
     ) -> tuple[Array, LayerCaches]:
         network, length = self.network, cache.length + tokens.length
         start = prefix.end_of(cache)
-        x, rotation = network.embed(weights, tokens.data, start)
+        x, rotations = network.embed(weights, tokens.data, start)
         filled = jnp.max(start + tokens.length, where=tokens.length > 0, initial=0)
 
-        @jax.jit  # traced once for all layers
+        @jax.jit  # traced once for all layers of a kind
         def run_layer(
-            own: Params, x: Array, buffers: KeysAndValues, rotation: Rotation, *extent: Array
+            own: Params,
+            x: Array,
+            buffers: KeysAndValues,
+            rotation: Rotation,
+            window: Window | None,
+            *extent: Array,
         ) -> tuple[Array, KeysAndValues]:
             def write_and_attend(queries: Array, *new: Array) -> tuple[Array, KeysAndValues]:
                 keys, values = map(functools.partial(_write, extent[0]), buffers, new)
                 grouped = by_key_head(queries, keys.shape[1])
-                attended = attend(network, grouped, (keys, values), *extent)
+                attended = attend(network, grouped, (keys, values), window, *extent)
                 return attended.reshape(queries.shape), (keys, values)
 
             return network.layer(own, x, rotation, write_and_attend)
 
         written = []
-        for own, buffers in zip(weights["layers"], cache.layers, strict=True):
-            x, buffers = run_layer(own, x, buffers, rotation, start, filled)
+        for index, (own, buffers) in enumerate(zip(weights["layers"], cache.layers, strict=True)):
+            rotation, window = network.of_layer(rotations, index)
+            x, buffers = run_layer(own, x, buffers, rotation, window, start, filled)
             written.append(buffers)
         return network.final_norm(weights, x), cache._replace(layers=tuple(written), length=length)
 
 
 def _attend_to_all(
-    network: Network, queries: Array, buffers: KeysAndValues, start: Array, _: Array
+    network: Network,
+    queries: Array,
+    buffers: KeysAndValues,
+    window: Window | None,
+    start: Array,
+    _: Array,
 ) -> Array:
     """A plain softmax, which XLA makes one kernel of."""
     (keys, values), products = map(as_floats, buffers), network.products
     group = queries.shape[2]
     padded = jnp.pad(queries[:, :, :, 0], [(0, 0), (0, 0), (0, -group % _GROUP_STEP), (0, 0)])
     scores = products.einsum("rhgd,rhkd->rhgk", padded.astype(keys.dtype), keys)
-    visible = jnp.arange(keys.shape[2]) <= start[:, None, None, None]
+    slots, own = jnp.arange(keys.shape[2]), start[:, None, None, None]
+    visible = within(window, slots <= own, own, slots)
     weights = jax.nn.softmax(jnp.where(visible, scores, attention.MASKED))
     attended = products.einsum(
         "rhgk,rhkd->rhgd", weights.astype(values.dtype), values, queries.dtype
@@ -196,7 +209,12 @@ def _attend_to_all(
 
 
 def _attend_to_blocks(
-    network: Network, queries: Array, buffers: KeysAndValues, start: Array, filled: Array
+    network: Network,
+    queries: Array,
+    buffers: KeysAndValues,
+    window: Window | None,
+    start: Array,
+    filled: Array,
 ) -> Array:
     def read(first: Array, count: int) -> KeysAndValues:
         keys, values = (jax.lax.dynamic_slice_in_dim(x, first, count, 2) for x in buffers)
@@ -206,6 +224,7 @@ def _attend_to_blocks(
         network.products,
         queries,
         read,
+        window,
         length=start,
         filled=filled,
         capacity=buffers[0].shape[2],

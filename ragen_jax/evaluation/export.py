@@ -47,7 +47,7 @@ def export(folder: RunFolder, step: str, output: Path, as_adapter: bool, dtype: 
 def _write_model(folder: Path, model: Model, params: Params, config: ConfigDict) -> None:
     tokenizer, shape = model.tokenizer, model.architecture
     tokenizer.save(folder)
-    save_params(folder, params)
+    save_params(folder, params, shape)
     named = {
         f"{name}_id": tokenizer.backend.token_to_id(tokenizer.named_tokens.get(name, ""))
         for name in ("bos_token", "eos_token", "pad_token")
@@ -68,18 +68,20 @@ def _write_adapter(
 ) -> None:
     assert model.lora_scale is not None
     model.tokenizer.save(folder)
-    if (base := _published_base(config, commit)) is None:
+    if published := _published_base(config, commit):
+        base, base_type = published
+    else:
         weights = {path: x for path, x in flatten_dict(params).items() if "lora" not in path[-1]}
         # Said to be float32, or transformers would also compute in the type that they have.
         weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
         _write_model(folder / adapters.BASE, model, unflatten_dict(weights), config)
-        base, commit = str(destination / adapters.BASE), ""
+        base, base_type, commit = str(destination / adapters.BASE), model.architecture.family, ""
     adapter = adapters.Adapter(base, config.lora.rank, model.lora_scale, commit)
-    adapters.save_adapter(folder, params, adapter)
+    adapters.save_adapter(folder, params, adapter, base_type)
 
 
-def _published_base(config: ConfigDict, commit: str) -> str | None:
-    """The run's starting model, unless a warm start or rounding to bfloat16 has changed it."""
+def _published_base(config: ConfigDict, commit: str) -> tuple[str, str] | None:
+    """The run's starting model and its type, unless a warm start or bfloat16 has changed it."""
     path = config.model.path
     if path == BUILTIN or (config.warm_start.actions != "auto" and config.warm_start.steps):
         return None
@@ -90,4 +92,4 @@ def _published_base(config: ConfigDict, commit: str) -> str | None:
         return None
     if "bfloat16" not in (stored.get("dtype"), stored.get("torch_dtype")):
         return None
-    return str(folder) if Path(path).expanduser().is_dir() else path
+    return str(folder) if Path(path).expanduser().is_dir() else path, stored["model_type"]

@@ -1,5 +1,6 @@
-"""One decoder for Llama, SmolLM2, Qwen2/2.5, Qwen3 and the built-in model."""
+"""One decoder for every model family, and for the built-in model."""
 
+import functools
 from typing import Any, TypeAlias
 
 import flax.linen as nn
@@ -10,7 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.layer import Layer, Ranks, RMSNorm
-from ragen_jax.models.rotary import rotation_at
+from ragen_jax.models.rotary import rotation_of, rotations_at
+from ragen_jax.models.window import Window, window_of, within
 
 Params: TypeAlias = dict[str, Any]
 
@@ -34,23 +36,35 @@ class Decoder(nn.Module):
         embedding = self.param("embedding", *table)
         if not shape.tied_head:
             self.param("unembedding", *table)
-        rotation = rotation_at(shape, jnp.arange(ids.shape[1])[None])
+        rotations = rotations_at(shape, jnp.arange(ids.shape[1])[None])
+
+        def run_layer(layer: Layer, x: Array, index: Array) -> tuple[Array, None]:
+            attend = functools.partial(_causal_attention, window_of(shape, index))
+            return layer(x, rotation_of(shape, rotations, index), attend)
+
         x, _ = nn.scan(
-            lambda layer, x: layer(x, rotation, _causal_attention),
+            run_layer,
             variable_axes={"params": 0},
             split_rngs={"params": True},
             length=shape.layers,
         )(
             Layer(shape, self.lora_scale, self.lora_ranks, name="layers"),
-            embedding[ids].astype(self.dtype),
+            self.embedded(embedding, ids),
+            jnp.arange(shape.layers),
         )
-        return RMSNorm(shape.norm_eps, name="final_norm")(x)
+        return RMSNorm(shape.norm_eps, shape.norm_offset, name="final_norm")(x)
 
     def logits(self, ids: Int[Array, "rows tokens"]) -> Float[Array, "rows tokens vocab"]:
         """Of each next token, in float32. The engine never holds them all at once."""
         hidden, tied = self(ids), self.architecture.tied_head
         head: Array = self.get_variable("params", "embedding" if tied else "unembedding")
         return hidden.astype(jnp.float32) @ head.T.astype(jnp.float32)
+
+    @nn.nowrap
+    def embedded(self, embedding: Float[Array, "vocab width"], ids: Array) -> Array:
+        """The first layer's input."""
+        x, shape = embedding[ids].astype(self.dtype), self.architecture
+        return x * shape.width**0.5 if shape.scaled_embedding else x
 
     @nn.nowrap
     def initial_params(self, key: Array) -> Params:
@@ -65,6 +79,10 @@ class Decoder(nn.Module):
         return sum(weight.size for weight in jax.tree.leaves(self.param_shapes()))
 
 
-def _causal_attention(queries: Array, keys: Array, values: Array) -> tuple[Array, None]:
-    inputs = (x.swapaxes(1, 2) for x in (queries, keys, values))
-    return jax.nn.dot_product_attention(*inputs, scale=1.0, is_causal=True).swapaxes(1, 2), None
+def _causal_attention(
+    window: Window | None, queries: Array, keys: Array, values: Array
+) -> tuple[Array, None]:
+    q, k, v = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    at = jnp.arange(keys.shape[2])
+    visible = within(window, at <= at[:, None], at[:, None], at)
+    return jax.nn.dot_product_attention(q, k, v, mask=visible, scale=1.0).swapaxes(1, 2), None

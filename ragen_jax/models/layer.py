@@ -22,6 +22,11 @@ Attend: TypeAlias = Callable[[Array, Array, Array], tuple[Array, Any]]
 Matmul: TypeAlias = Callable[[Array, Array, DTypeLike], Array]  # the last is the result's type
 Ranks: TypeAlias = tuple[tuple[str, int], ...]  # the linear layers that have adapters, by name
 
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": nn.silu,
+    "gelu_tanh": functools.partial(nn.gelu, approximate=True),
+}
+
 
 def plain_matmul(x: Array, weights: Array, dtype: DTypeLike) -> Array:
     """At full precision on every platform."""
@@ -32,10 +37,14 @@ class RMSNorm(nn.Module):
     """Flax's multiplies in another order, which XLA on GPU cannot make one kernel of."""
 
     epsilon: float
+    offset: float = 0.0  # kept apart from the weight, which bfloat16 then holds as it is stored
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        scale, y = self.param("scale", nn.initializers.ones, x.shape[-1:]), x.astype(jnp.float32)
+        scale = self.param("scale", nn.initializers.constant(1 - self.offset), x.shape[-1:])
+        if self.offset:
+            scale = scale.astype(jnp.float32) + self.offset
+        y = x.astype(jnp.float32)
         y *= jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + self.epsilon)
         return (y * scale).astype(x.dtype)
 
@@ -76,9 +85,10 @@ class LoraLinear(Linear):
         return y + self.matmul(low_rank, b.astype(x.dtype), jnp.float32)
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)  # cheaper to redo than to store
-def _gated(gate: Array, up: Array) -> Array:
-    return (nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)  # rounded once
+# It is cheaper to redo than to store.
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+def _gated(activation: str, gate: Array, up: Array) -> Array:
+    return (ACTIVATIONS[activation](gate.astype(jnp.float32)) * up).astype(up.dtype)  # rounded once
 
 
 class Layer(nn.Module):
@@ -95,7 +105,7 @@ class Layer(nn.Module):
         self, x: Float[Array, "rows tokens width"], rotation: Rotation, attend: Attend
     ) -> tuple[Array, Any]:
         shape, (rows, tokens, _) = self.architecture, x.shape
-        norm = functools.partial(RMSNorm, shape.norm_eps)
+        norm = functools.partial(RMSNorm, shape.norm_eps, shape.norm_offset)
 
         def dense(features: int, name: str, use_bias: bool = False) -> Linear:
             if rank := dict(self.lora_ranks).get(name):
@@ -108,6 +118,10 @@ class Layer(nn.Module):
                 return split_columns(joined, list(sizes.values()))
             return [dense(size, use_bias=bias, name=own)(h) for own, size in sizes.items()]
 
+        def output(h: Array, name: str) -> Array:
+            y = dense(shape.width, name=name)(h)
+            return norm(name=f"{name}_norm")(y) if shape.sandwich_norms else y
+
         heads = {"query": shape.heads, "key": shape.kv_heads, "value": shape.kv_heads}
         sizes = {name: count * shape.head_dim for name, count in heads.items()}
         q, k, v = (
@@ -116,13 +130,13 @@ class Layer(nn.Module):
         )
         if shape.qk_norm:
             q, k = norm(name="query_norm")(q), norm(name="key_norm")(k)
-        q, k = rotation(q * shape.head_dim**-0.5), rotation(k)
+        q, k = rotation(q * (shape.query_scalar or shape.head_dim) ** -0.5), rotation(k)
         with jax.named_scope("attention"):
             h, kept = attend(*constrain([y.swapaxes(1, 2) for y in (q, k, v)], "rows", "heads"))
         h = h.astype(x.dtype).swapaxes(1, 2).reshape(rows, tokens, -1)
-        x += dense(shape.width, name="out")(h)
+        x += output(h, "out")
 
         sizes = dict.fromkeys(["gate", "up"], shape.mlp_width)
-        h = _gated(*linears(norm(name="mlp_norm")(x), "gate_up", sizes, bias=False))
-        x += dense(shape.width, name="down")(h)
+        gate, up = linears(norm(name="mlp_norm")(x), "gate_up", sizes, bias=False)
+        x += output(_gated(shape.activation, gate, up), "down")
         return constrain(x, "rows"), kept

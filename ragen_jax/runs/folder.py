@@ -13,7 +13,7 @@ from ragen_jax import distributed
 from ragen_jax.envs.host.secrets import shareable
 from ragen_jax.errors import InputError
 from ragen_jax.files import check_folder_writable, refuse_url, user_path, write_text
-from ragen_jax.models.architecture import Architecture, RopeScaling
+from ragen_jax.models.architecture import Architecture
 from ragen_jax.reading import read_json
 from ragen_jax.runs.bucket import Bucket
 from ragen_jax.text.tokenizer import Tokenizer
@@ -111,8 +111,7 @@ class RunFolder:
     def read_model(self) -> tuple[Architecture, Tokenizer]:
         fields = _read_json(self.architecture)
         try:
-            scaling = fields["rope_scaling"] and RopeScaling(**fields["rope_scaling"])
-            architecture = dataclasses.replace(Architecture(**fields), rope_scaling=scaling)
+            architecture = Architecture.from_stored(fields)
         except (KeyError, TypeError) as error:
             raise InputError(f"{self.architecture} does not describe a model: {error}") from error
         # A run of format 1 may have been trained beyond the model's positions.

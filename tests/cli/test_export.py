@@ -89,7 +89,11 @@ def test_the_trained_builtin_model(rank):
 
 @pytest.mark.parametrize(
     "family",
-    [{"qkv_bias": True}, {"qk_norm": True}, {"rope_scaling": RopeScaling(8.0, 1.0, 4.0, 16)}],
+    [
+        {"qkv_bias": True, "family": "qwen2"},
+        {"qk_norm": True, "family": "qwen3"},
+        {"rope_scaling": RopeScaling(8.0, 1.0, 4.0, 16)},
+    ],
     ids=["qwen2", "qwen3", "llama3"],
 )
 def test_each_family_in_several_files(family, monkeypatch):

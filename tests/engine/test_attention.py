@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import chex
@@ -19,6 +20,7 @@ from ragen_jax.errors import InputError
 from ragen_jax.mesh import make_mesh
 from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.decoder import Decoder
+from ragen_jax.models.window import Window
 from ragen_jax.text.span import Tokens
 from tests.engine.networks import network_of
 
@@ -35,7 +37,7 @@ def random_inputs(tokens, prefix_lengths, dtype=np.float32):
     return [rng.normal(0, 0.5, (*shape, 64)).astype(dtype) for shape in shapes]
 
 
-def plain(lengths, queries, keys, values, prefix_keys, prefix_values):
+def plain(lengths, queries, keys, values, prefix_keys, prefix_values, window=None):
     rows = []
     for row, own in enumerate(queries):
         length, tokens = lengths[row // 2], own.shape[1]
@@ -43,24 +45,27 @@ def plain(lengths, queries, keys, values, prefix_keys, prefix_values):
             jnp.concatenate([first[row // 2, :, :length], rest[row]], 1).repeat(2, 0)
             for first, rest in ((prefix_keys, keys), (prefix_values, values))
         )
-        scores = jnp.where(np.tri(tokens, length + tokens, length), own @ k.mT, -np.inf)
+        seen = np.tri(tokens, length + tokens, length)
+        if window:
+            seen -= np.tri(tokens, length + tokens, length - window)
+        scores = jnp.where(seen, own @ k.mT, -np.inf)
         rows.append(jax.nn.softmax(scores) @ v)
     return jnp.stack(rows)
 
 
-def blockwise(lengths, queries, keys, values, *prefix, for_cpu=True, block=8):
+def blockwise(lengths, queries, keys, values, *prefix, for_cpu=True, block=8, window=None):
     products = Products(for_cpu)
     grouped = queries.reshape(len(queries), 2, 2, -1, 64)
-    own = attention.attend_causally(products, grouped, keys, values, block=block)
-    both = own.merge(attention.attend_to_prefix(products, grouped, *prefix, jnp.array(lengths)))
-    return both.normalized().reshape(queries.shape)
+    own = attention.attend_causally(products, grouped, keys, values, window, block=block)
+    before = attention.attend_to_prefix(products, grouped, *prefix, jnp.array(lengths), window)
+    return own.merge(before).normalized().reshape(queries.shape)
 
 
-def with_kernel(kernel):
-    return lambda lengths, *x: kernels.attend(kernel, *x[:3], (*x[3:], jnp.array(lengths)))
+def with_kernel(kernel, window=None):
+    return lambda lengths, *x: kernels.attend(kernel, *x[:3], (*x[3:], jnp.array(lengths)), window)
 
 
-def assert_plain(attend, tokens, lengths, dtype=np.float32, tolerance=1e-4):
+def assert_plain(attend, tokens, lengths, dtype=np.float32, tolerance=1e-4, window=None):
     def result_and_gradients(attend, inputs):
         result, backward = jax.vjp(functools.partial(attend, lengths), *inputs)
         direction = np.random.default_rng(1).normal(size=result.shape).astype(result.dtype)
@@ -70,7 +75,7 @@ def assert_plain(attend, tokens, lengths, dtype=np.float32, tolerance=1e-4):
         jax.jit(result_and_gradients, static_argnums=0),
         random_inputs(tokens, lengths, dtype),
     )
-    expected = run(plain, [x.astype(np.float32) for x in inputs])
+    expected = run(functools.partial(plain, window=window), [x.astype(np.float32) for x in inputs])
     chex.assert_trees_all_close(run(attend, inputs), expected, atol=tolerance, rtol=tolerance)
 
 
@@ -80,6 +85,22 @@ def test_the_blockwise_path(monkeypatch, tokens, lengths):
     assert_plain(lambda *x: blockwise(*x), tokens, lengths)
 
 
+@pytest.mark.parametrize(("tokens", "window"), [(7, 3), (51, 1), (51, 11), (51, 40)])
+def test_the_blockwise_path_under_a_window(monkeypatch, tokens, window):
+    monkeypatch.setattr(attention, "_PREFIX_BLOCK", 8)
+    attend = functools.partial(blockwise, window=Window(window))
+    assert_plain(attend, tokens, (25, 4), window=window)
+
+
+# For the kernels: no window, one in every layer, and a scan's layer with and without it.
+WINDOWS = [
+    (None, None),
+    (Window(20), 20),
+    (Window(20, np.True_), 20),
+    (Window(20, np.False_), None),
+]
+
+
 @pytest.mark.parametrize("for_cpu", [True, False])
 def test_the_blockwise_path_in_bfloat16(for_cpu):
     assert_plain(
@@ -87,31 +108,35 @@ def test_the_blockwise_path_in_bfloat16(for_cpu):
     )
 
 
-def test_splash_in_interpret_mode(monkeypatch):
+@pytest.mark.parametrize(("window", "size"), WINDOWS[::2])
+def test_splash_in_interpret_mode(monkeypatch, window, size):
     interpreted = functools.partial(splash.make_splash_mha_single_device, interpret=True)
     monkeypatch.setattr(splash, "make_splash_mha_single_device", interpreted)
     with jax.set_mesh(make_mesh(2, 1, 2)):
-        assert_plain(with_kernel("splash"), 300, (40, 7))
+        assert_plain(with_kernel("splash", window), 300, (40, 7), window=size)
 
 
-def test_the_inputs_that_cudnn_is_given(monkeypatch):
+@pytest.mark.parametrize(("window", "size"), WINDOWS)
+def test_the_inputs_that_cudnn_is_given(monkeypatch, window, size):
     real = jax.nn.dot_product_attention
     in_xla = lambda *x, **named: real(*x, **named | {"implementation": "xla"})  # noqa: E731
     monkeypatch.setattr(jax.nn, "dot_product_attention", in_xla)
-    assert_plain(with_kernel("cudnn"), 130, (40, 7))
+    assert_plain(with_kernel("cudnn", window), 130, (40, 7), window=size)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mesh", [(1, 1, 1), (-1, 1, 1)])
-def test_cudnn(mesh):
+@pytest.mark.parametrize(("window", "size"), WINDOWS)
+def test_cudnn(mesh, window, size):
     if describe(jax.devices()[0]).kernel != "cudnn":
         pytest.skip("needs an NVIDIA GPU of compute capability 8 or later")
     with jax.set_mesh(make_mesh(*mesh)):
-        assert_plain(with_kernel("cudnn"), 300, (40, 7), jnp.bfloat16, tolerance=5e-2)
+        attend = with_kernel("cudnn", window)
+        assert_plain(attend, 300, (40, 7), jnp.bfloat16, tolerance=5e-2, window=size)
 
 
-def lowered_gradient(kernel, tokens, platform):
-    network = network_of(Decoder(SHAPE, jnp.bfloat16), "accelerator", "full", kernel)
+def lowered_gradient(kernel, tokens, platform, shape=SHAPE):
+    network = network_of(Decoder(shape, jnp.bfloat16), "accelerator", "full", kernel)
 
     @jax.jit
     @jax.grad
@@ -122,13 +147,22 @@ def lowered_gradient(kernel, tokens, platform):
         prefix = forward(network, params, rows(2, 200))[1]
         return forward(network, params, rows(4, tokens), prefix)[0].astype(float).sum()
 
-    shapes = Decoder(SHAPE).param_shapes()
+    shapes = Decoder(shape).param_shapes()
     with jax.set_mesh(make_mesh(2, 1, 2)):
         return jax.export.export(gradient, platforms=[platform])(shapes).mlir_module()
 
 
 def test_splash_lowers_for_tpu():
     assert "tpu_custom_call" in lowered_gradient("splash", 700, "tpu")
+
+
+def test_splash_lowers_for_tpu_with_a_kernel_for_each_kind_of_layer():
+    full = replace(SHAPE, layers=2, head_dim=256)
+    mixed = replace(full, window=128, sliding_layers=(0,))
+    one, both = (
+        lowered_gradient("splash", 700, "tpu", x).count("@tpu_custom_call") for x in (full, mixed)
+    )
+    assert both == 2 * one > 0
 
 
 def test_the_largest_array_grows_with_the_length_and_not_its_square():

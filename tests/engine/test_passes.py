@@ -46,10 +46,10 @@ def params():
     return random_like(lora.attach(base, adapters))
 
 
-@jax.jit
-def plain_log_probs(params, ids):
+@functools.partial(jax.jit, static_argnums=0)
+def plain_log_probs(decoder, params, ids):
     """Of each token after the first."""
-    every = jax.nn.log_softmax(plain_logits(DECODER, params, ids))
+    every = jax.nn.log_softmax(plain_logits(decoder, params, ids))
     return jnp.take_along_axis(every[:, :-1], ids[:, 1:, None], -1)[..., 0]
 
 
@@ -108,8 +108,8 @@ def converse(engine, params, mesh=(1, 1, 1)):
     return ids, sampled, log_probs, context
 
 
-def largest_gap(params, ids, sampled, log_probs, _):
-    plain = np.asarray(plain_log_probs(params, stack_rows(ids).data))
+def largest_gap(params, ids, sampled, log_probs, _, decoder=DECODER):
+    plain = np.asarray(plain_log_probs(decoder, params, stack_rows(ids).data))
     return max(
         abs(plain[row, np.array(at) - 1] - log_probs[row]).max() for row, at in enumerate(sampled)
     )
@@ -191,15 +191,15 @@ def as_batch(rows):
     )
 
 
-@pytest.fixture(scope="module")
-def plain_loss_and_gradients(params):
+def plain_loss_and_gradients(decoder, params):
     heads = [PREFIXES[row // 6] for row in range(len(ROWS))]
     whole = stack_rows([head + row for head, row in zip(heads, ROWS, strict=True)])
     starts = np.array([len(head) + len(row) // 2 for head, row in zip(heads, ROWS, strict=True)])
     counted = whole.mask & (np.arange(whole.capacity) >= starts[:, None]) & WANTED[:, None]
 
     def loss(params):
-        return jnp.sum(plain_log_probs(params, whole.data) * counted[:, 1:] * WEIGHTS[:, None])
+        log_probs = plain_log_probs(decoder, params, whole.data)
+        return jnp.sum(log_probs * counted[:, 1:] * WEIGHTS[:, None])
 
     return jax.device_get(jax.jit(jax.value_and_grad(loss))(params))
 
@@ -216,10 +216,14 @@ WEIGHTS = np.linspace(-1, 2, len(ROWS), dtype=np.float32)
     ],
 )
 def test_micro_batches_with_shared_prefixes_and_chunked_logits_give_the_plain_gradients(
-    params, plain_loss_and_gradients, tuning, remat, size, mesh
+    params, tuning, remat, size, mesh
 ):
+    assert_plain_gradients(DECODER, params, tuning, remat, size, mesh)
+
+
+def assert_plain_gradients(decoder, params, tuning, remat, size, mesh):
     network = network_of(
-        DECODER, tuning, remat, worth_compiling=1, attention_block=24, logits_per_chunk=25 * VOCAB
+        decoder, tuning, remat, worth_compiling=1, attention_block=24, logits_per_chunk=25 * VOCAB
     )
     engine, mesh = Engine(network), make_mesh(*mesh)
 
@@ -239,7 +243,8 @@ def test_micro_batches_with_shared_prefixes_and_chunked_logits_give_the_plain_gr
     with jax.set_mesh(mesh):
         placed = jax.device_put(params, weight_shardings(mesh, params))
         found = jax.device_get(jax.jit(differentiate)(placed, as_batch(ROWS), WEIGHTS))
-    chex.assert_trees_all_close(found, plain_loss_and_gradients, rtol=1e-3, atol=1e-3)
+    expected = plain_loss_and_gradients(decoder, params)
+    chex.assert_trees_all_close(found, expected, rtol=1e-3, atol=1e-3)
     assert all(np.any(gradient) for gradient in jax.tree.leaves(found[1]))
 
 

@@ -27,6 +27,9 @@ LLAMA3 = {
 }
 SCALED = {"rope_theta": 5e5, "rope_scaling": RopeScaling(8, 1, 4, 64)}
 WINDOW = {"model_type": "qwen2", "sliding_window": 16, "max_window_layers": 0}
+QWEN2 = {"family": "qwen2", "qkv_bias": True}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA = {"model_type": "gemma3_text"}
 
 
 @pytest.fixture
@@ -44,9 +47,14 @@ def read(tmp_path):
         ({"rope_scaling": None, "head_dim": None, "_name_or_path": "Qwen/Qwen3"}, {}),
         ({"num_key_value_heads": 2, "head_dim": 6}, {"kv_heads": 2, "head_dim": 6}),
         ({"tie_word_embeddings": True, "rms_norm_eps": 0.1}, {"tied_head": True, "norm_eps": 0.1}),
-        (WINDOW | {"use_sliding_window": False}, {"qkv_bias": True}),
-        (WINDOW | {"use_sliding_window": True, "max_window_layers": 3}, {"qkv_bias": True}),
-        ({"model_type": "qwen3"}, {"qk_norm": True, "head_dim": 128}),
+        (WINDOW | {"use_sliding_window": False}, QWEN2),
+        (WINDOW | {"use_sliding_window": True, "max_window_layers": 3}, QWEN2),
+        (
+            WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+            QWEN2 | {"window": 16, "sliding_layers": (1, 2)},
+        ),
+        ({"model_type": "qwen3"}, {"family": "qwen3", "qk_norm": True, "head_dim": 128}),
+        ({"rope_scaling": {"type": "linear", "factor": 8}}, {"rope_stretch": 8}),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, {"rope_theta": 1e6}),
         ({"rope_theta": 5e5, "rope_scaling": LLAMA3}, SCALED),
         ({"rope_parameters": LLAMA3 | {"rope_theta": 5e5}}, SCALED),
@@ -59,12 +67,22 @@ def test_fields_are_read(read, changes, expected):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2"}, "model_type='gemma2'.*llama, qwen2, qwen3"),
+        ({"model_type": "gemma2"}, "'gemma2'.*gemma3, gemma3_text, llama, qwen2, qwen3, smollm3"),
+        ({"model_type": ["llama"]}, "model_type=.*one of these types"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "type='yarn'"),
-        ({"rope_parameters": {"rope_type": "linear"}}, "rope_type='linear'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type='dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
-        (WINDOW | {"use_sliding_window": True}, "use_sliding_window=True"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        (WINDOW | {"layer_types": [SLIDING] * 3}, "use_sliding_window=None. It must be true"),
+        ({"layer_types": [FULL, FULL, SLIDING]}, "a family that has sliding windows"),
+        (GEMMA | {"layer_types": [FULL, SLIDING]}, "each of 3 layers"),
+        (GEMMA | {"layer_types": [FULL, FULL, "linear_attention"]}, "linear_attention"),
+        (GEMMA | {"sliding_window": 0}, "sliding_window=0"),
+        (GEMMA | {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
+        (GEMMA | {"hidden_activation": "relu"}, "hidden_activation='relu'"),
+        (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        (GEMMA | {"rope_parameters": {SLIDING: {"rope_type": "linear"}}}, "rope_type='linear'"),
+        ({"model_type": "gemma3", "text_config": "gemma3_text"}, "text_config='gemma3_text'"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers=.*for 3 layers"),
         ({"mlp_bias": True}, "mlp_bias=True"),
         ({"attention_bias": True}, "attention_bias=True"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),

@@ -14,7 +14,7 @@ from ragen_jax.mesh import make_mesh
 from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.decoder import Decoder
 from ragen_jax.models.huggingface import load_params
-from ragen_jax.models.huggingface.weights import TENSOR_NAMES
+from ragen_jax.models.huggingface.families.base import TENSOR_NAMES
 from ragen_jax.sharding import weight_shardings
 
 DECODER = Decoder(

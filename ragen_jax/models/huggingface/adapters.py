@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,14 +11,17 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from ragen_jax.models.decoder import Params
-from ragen_jax.models.huggingface.config import Fields
+from ragen_jax.models.huggingface.families import WRAPPERS, unwrapped_name
+from ragen_jax.models.huggingface.families.base import TENSOR_NAMES
+from ragen_jax.models.huggingface.fields import Fields
 from ragen_jax.models.huggingface.files import read_json, unusable
-from ragen_jax.models.huggingface.weights import TENSOR_NAMES, save_tensors
+from ragen_jax.models.huggingface.weights import save_tensors
 from ragen_jax.names import LORA_MODULES, LORA_TARGETS
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "base"  # the folder, within an export, of a base that exists nowhere else
 
+_PEFT_PREFIX = "base_model.model."
 _PARTS = {"lora_a": "lora_A", "lora_b": "lora_B"}
 # Each of these changes what the adapter computes.
 _VARIANTS = (
@@ -61,10 +65,11 @@ def load_adapter(folder: Path, base: Params, rank: int) -> Params:
     """Only the shapes of `base` are used. A layer that the file leaves out gets zeros."""
     file = folder / WEIGHTS
     try:
-        tensors = load_file(file)
+        stored = load_file(file)
     except (SafetensorError, OSError) as error:
         raise unusable(file, f"is missing, truncated or unreadable ({error}).") from error
-    adapters = {}
+    named = ((unwrapped_name(name.removeprefix(_PEFT_PREFIX)), x) for name, x in stored.items())
+    tensors, adapters = {name: x for name, x in named if name}, {}
     for target in LORA_TARGETS:
         layers, inputs, outputs = base["layers"][target]["kernel"].shape
         shapes = {"lora_a": (layers, inputs, rank), "lora_b": (layers, rank, outputs)}
@@ -83,16 +88,21 @@ def load_adapter(folder: Path, base: Params, rank: int) -> Params:
     return {"layers": adapters}
 
 
-def save_adapter(folder: Path, params: Params, adapter: Adapter) -> None:
-    """Takes the adapters from among `params`."""
+def save_adapter(folder: Path, params: Params, adapter: Adapter, base_type: str) -> None:
+    """Takes the adapters from among `params`. `base_type` is the `model_type` of their base."""
+    wrapper = WRAPPERS.get(base_type)
+    layers_in = wrapper.layers_in if wrapper else "model"
     targets = [name for name in LORA_TARGETS if "lora_a" in params["layers"][name]]
     tensors = {
-        _tensor_name(target, part, layer): tensor.T
+        _PEFT_PREFIX + _tensor_name(target, part, layer, layers_in): tensor.T
         for target in targets
         for part in _PARTS
         for layer, tensor in enumerate(np.asarray(params["layers"][target][part]))
     }
     save_tensors(folder / WEIGHTS, tensors)
+    modules = [LORA_MODULES[target] for target in targets]
+    # A vision tower has modules of the same names, so there a pattern picks out the decoder's.
+    pattern = rf"{re.escape(layers_in)}\..*\.({'|'.join(modules)})"
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -102,12 +112,12 @@ def save_adapter(folder: Path, params: Params, adapter: Adapter) -> None:
         "lora_alpha": adapter.scale * adapter.rank,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [LORA_MODULES[target] for target in targets],
+        "target_modules": pattern if wrapper else modules,
         "inference_mode": True,
     }
     (folder / CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
-def _tensor_name(target: str, part: str, layer: int) -> str:
+def _tensor_name(target: str, part: str, layer: int, layers_in: str = "model") -> str:
     module = TENSOR_NAMES[f"layers/{target}/kernel"].format(layer).removesuffix(".weight")
-    return f"base_model.model.{module}.{_PARTS[part]}.weight"
+    return f"{layers_in}{module.removeprefix('model')}.{_PARTS[part]}.weight"

@@ -7,7 +7,7 @@ import tokenizers
 
 from ragen_jax.errors import InputError
 from ragen_jax.models.encoder import SentenceEncoder
-from ragen_jax.models.huggingface.config import Fields
+from ragen_jax.models.huggingface.fields import Fields
 from ragen_jax.models.huggingface.files import locate_model, read_json, unusable
 from ragen_jax.models.huggingface.weights import read_tensors
 from ragen_jax.text.tokenizer import Tokenizer

@@ -14,30 +14,13 @@ from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.decoder import Decoder, Params
+from ragen_jax.models.huggingface.families import FAMILIES, unwrapped_name
+from ragen_jax.models.huggingface.families.base import TENSOR_NAMES
 from ragen_jax.models.huggingface.files import read_json, unusable
 from ragen_jax.sharding import weight_shardings
 
-# Our path to theirs. "{}" marks one tensor a layer, which we stack; a kernel is stored transposed.
-TENSOR_NAMES = {
-    "embedding": "model.embed_tokens.weight",
-    "unembedding": "lm_head.weight",
-    "final_norm/scale": "model.norm.weight",
-    "layers/attention_norm/scale": "model.layers.{}.input_layernorm.weight",
-    "layers/query/kernel": "model.layers.{}.self_attn.q_proj.weight",
-    "layers/query/bias": "model.layers.{}.self_attn.q_proj.bias",
-    "layers/query_norm/scale": "model.layers.{}.self_attn.q_norm.weight",
-    "layers/key/kernel": "model.layers.{}.self_attn.k_proj.weight",
-    "layers/key/bias": "model.layers.{}.self_attn.k_proj.bias",
-    "layers/key_norm/scale": "model.layers.{}.self_attn.k_norm.weight",
-    "layers/value/kernel": "model.layers.{}.self_attn.v_proj.weight",
-    "layers/value/bias": "model.layers.{}.self_attn.v_proj.bias",
-    "layers/out/kernel": "model.layers.{}.self_attn.o_proj.weight",
-    "layers/mlp_norm/scale": "model.layers.{}.post_attention_layernorm.weight",
-    "layers/gate/kernel": "model.layers.{}.mlp.gate_proj.weight",
-    "layers/up/kernel": "model.layers.{}.mlp.up_proj.weight",
-    "layers/down/kernel": "model.layers.{}.mlp.down_proj.weight",
-}
 _EMBEDDING, _HEAD = TENSOR_NAMES["embedding"], TENSOR_NAMES["unembedding"]
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _FILE_BYTES = 4 * 10**9
@@ -46,6 +29,7 @@ _REPLACE = "Download or copy the model again."
 
 class _Header(NamedTuple):
     file: Path
+    name: str  # in the file
     shape: tuple[int, ...]
     dtype: str
 
@@ -72,9 +56,10 @@ def load_params(
     tree = decoder.param_shapes()
     shapes = {path: leaf.shape for path, leaf in flatten_dict(tree, sep="/").items()}
     shardings = flatten_dict(weight_shardings(mesh, tree), sep="/")
-    sources = {path: _source(path, decoder.architecture.layers) for path in shapes}
+    sources = {path: _source(path, decoder.architecture) for path in shapes}
     if decoder.architecture.tied_head and _EMBEDDING not in headers and _HEAD in headers:
-        sources["embedding"] = _source("unembedding", 0)  # either name may have been kept
+        # Either name may have been kept.
+        sources["embedding"] = _source("unembedding", decoder.architecture)
     for path, source in sources.items():
         for name in source.names:
             _check(folder, name, headers.get(name), source.stored_axes(shapes[path]))
@@ -107,13 +92,13 @@ def has_own_head(folder: Path) -> bool:
 
     def read(name: str) -> np.ndarray:
         with safe_open(headers[name].file, framework="numpy") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(headers[name].name)
 
     both = {_EMBEDDING, _HEAD} <= headers.keys()
     return both and not np.array_equal(read(_EMBEDDING), read(_HEAD))
 
 
-def save_params(folder: Path, params: Params) -> None:
+def save_params(folder: Path, params: Params, architecture: Architecture) -> None:
     """The host holds one file's weights at a time."""
     files: list[dict[str, jax.Array]] = [{}]
     for path, weight in flatten_dict(params, sep="/").items():
@@ -123,7 +108,7 @@ def save_params(folder: Path, params: Params) -> None:
     places: dict[str, str] = {}
     for number, weights in enumerate(files, 1):
         name = f"model{f'-{number:05}-of-{len(files):05}' * (len(files) > 1)}.safetensors"
-        tensors = dict(pair for item in weights.items() for pair in _stored_tensors(*item))
+        tensors = dict(x for item in weights.items() for x in _stored_tensors(*item, architecture))
         save_tensors(folder / name, tensors)
         places |= dict.fromkeys(tensors, name)
     if len(files) > 1:
@@ -142,14 +127,16 @@ def save_tensors(file: Path, tensors: Mapping[str, np.ndarray]) -> None:
         raise OSError(str(error)) from error
 
 
-def _stored_tensors(path: str, weight: jax.Array) -> Iterator[tuple[str, np.ndarray]]:
-    source, array = _source(path, len(weight)), np.asarray(weight)
+def _stored_tensors(
+    path: str, weight: jax.Array, architecture: Architecture
+) -> Iterator[tuple[str, np.ndarray]]:
+    source, array = _source(path, architecture), np.asarray(weight)
     for name, tensor in zip(source.names, array if source.stacked else [array], strict=True):
         yield name, tensor.T if source.transposed else tensor
 
 
-def _source(path: str, layers: int) -> _Source:
-    pattern = TENSOR_NAMES[path]
+def _source(path: str, architecture: Architecture) -> _Source:
+    pattern, layers = FAMILIES[architecture.family].tensor_names[path], architecture.layers
     stacked = "{}" in pattern
     names = [pattern.format(layer) for layer in range(layers)] if stacked else [pattern]
     return _Source(names, stacked, transposed=path.endswith("/kernel"))
@@ -169,7 +156,7 @@ def _read_shard(
     for name, target in zip(names, targets, strict=True):
         # Closing after each tensor unmaps its pages, which would otherwise pile up as resident.
         with safe_open(headers[name].file, framework="numpy") as file:
-            stored = file.get_slice(name)[source.stored_axes(index)]
+            stored = file.get_slice(headers[name].name)[source.stored_axes(index)]
         target[...] = stored.T if source.transposed else stored
     return shard
 
@@ -191,6 +178,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _read_headers(folder: Path) -> dict[str, _Header]:
+    """By the names that the tensors have in a decoder alone."""
     headers = {}
     for path in _weight_files(folder):
         if not path.exists():
@@ -198,8 +186,10 @@ def _read_headers(folder: Path) -> dict[str, _Header]:
         try:
             with safe_open(path, framework="numpy") as file:
                 for name in file.offset_keys():
-                    tensor = file.get_slice(name)
-                    headers[name] = _Header(path, tuple(tensor.get_shape()), tensor.get_dtype())
+                    if plain := unwrapped_name(name):
+                        tensor = file.get_slice(name)
+                        shape = tuple(tensor.get_shape())
+                        headers[plain] = _Header(path, name, shape, tensor.get_dtype())
         except (SafetensorError, OSError) as error:
             raise unusable(path, f"is truncated or unreadable ({error}). {_REPLACE}") from error
     return headers
