@@ -1,46 +1,29 @@
+import json
+
 import jax
 import numpy as np
 import pytest
 
+from ragen_jax.engine.engine import Engine
 from ragen_jax.engine.forward import forward
+from ragen_jax.engine.platform import TUNINGS
 from ragen_jax.mesh import make_mesh
 from ragen_jax.models.decoder import Decoder
 from ragen_jax.models.heads import output_head
 from ragen_jax.models.huggingface import load_params, locate_model, read_architecture
+from ragen_jax.models.huggingface.families import FAMILIES, WRAPPERS
 from ragen_jax.text.span import stack_rows
+from tests.engine import test_passes as passes
 from tests.engine.networks import network_of, plain_logits
+from tests.models.checkpoints import SMALL, WINDOW, save_random, their_logits
 
 pytestmark = pytest.mark.full
 
-SMALL = {
-    "vocab_size": 96,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-# With 16 dimensions a head, this keeps two frequencies, blends one and stretches the rest.
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 1000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
+IDS = np.random.default_rng(0).integers(96, size=(2, 80)).tolist()
 
 
 def largest_logit_difference(folder, ids, mesh):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    with torch.no_grad():
-        reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        expected = reference(torch.tensor(ids)).logits.numpy()
-    del reference
-    assert expected.std() > 0.5  # logits near zero would meet any absolute tolerance
-
+    expected = their_logits(folder, ids)
     decoder = Decoder(read_architecture(folder))
     params = load_params(folder, decoder, mesh)
     network = network_of(decoder)
@@ -69,28 +52,52 @@ def test_real_smollm2():
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied-in-shards"])
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
-        ("qwen3", {"head_dim": 12, "rms_norm_eps": 1e-2}),
-        ("llama", {"head_dim": 16, "rope_parameters": LLAMA3_ROPE}),
-    ],
-    ids=["qwen2", "qwen3", "llama3"],
-)
-def test_random_checkpoint(tmp_path, family, settings, tied):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(family, **SMALL, **settings, tie_word_embeddings=tied)
-    model = AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
-        weight.data.normal_(float("norm" in name), 0.25, generator=generator)
-    model.save_pretrained(tmp_path, max_shard_size="1GB" if tied else "20KB")
+@pytest.mark.parametrize("model_type", [*FAMILIES, *WRAPPERS])
+def test_random_checkpoint(tmp_path, model_type, tied):
+    save_random(tmp_path, model_type, tied=tied, shard="1GB" if tied else "20KB")
     assert (tmp_path / "model.safetensors").exists() == tied
-
-    ids = np.random.default_rng(0).integers(SMALL["vocab_size"], size=(2, 80)).tolist()
     mesh = make_mesh(1) if tied else make_mesh(1, 2, 2)
-    difference = largest_logit_difference(tmp_path, ids, mesh)
-    assert difference < 1e-3
+    assert largest_logit_difference(tmp_path, IDS, mesh) < 1e-3
+
+
+@pytest.mark.parametrize("tuning", TUNINGS)
+@pytest.mark.parametrize("model_type", ["gemma3_text", "smollm3"])
+def test_decoding_beyond_the_window(tmp_path, model_type, tuning):
+    save_random(tmp_path, model_type, vocab_size=passes.VOCAB)
+    decoder = Decoder(read_architecture(tmp_path))
+    engine = Engine(network_of(decoder, tuning, cache_block=16, worth_compiling=1))
+    params = jax.device_get(load_params(tmp_path, decoder, make_mesh(1)))
+    ids, sampled, log_probs, _ = passes.converse(engine, params)
+    assert min(map(max, sampled)) > 2 * WINDOW == 2 * decoder.architecture.window
+    expected = np.asarray(jax.nn.log_softmax(their_logits(tmp_path, stack_rows(ids).data)))
+    for row, at in enumerate(map(np.array, sampled)):
+        theirs = expected[row, at - 1, np.array(ids[row])[at]]
+        np.testing.assert_allclose(log_probs[row], theirs, atol=1e-3)
+
+
+OLD_GEMMA = {
+    "sliding_window": WINDOW,
+    "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+OLD_SMOLLM3 = {"use_sliding_window": True, "sliding_window": WINDOW, "no_rope_layer_interval": 2}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("gemma3", OLD_GEMMA),
+        ("gemma3_text", {}),
+        ("gemma3_text", OLD_GEMMA | {"rope_theta": 300.0, "rope_local_base_freq": 20.0}),
+        ("smollm3", {}),
+        ("smollm3", OLD_SMOLLM3),
+    ],
+)
+def test_a_config_of_transformers_4_that_leaves_out_its_defaults(tmp_path, model_type, fields):
+    save_random(tmp_path, model_type)
+    config = json.loads((file := tmp_path / "config.json").read_text())
+    saved = config.get("text_config", config)
+    kept = {*SMALL, "vocab_size", "head_dim", "model_type"}
+    text = {name: x for name, x in saved.items() if name in kept} | fields
+    file.write_text(json.dumps(text if saved is config else config | {"text_config": text}))
+    assert largest_logit_difference(tmp_path, IDS, make_mesh(1)) < 1e-3
