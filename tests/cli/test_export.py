@@ -27,6 +27,19 @@ pytestmark = pytest.mark.full
 
 IDS = np.random.default_rng(0).integers(260, size=(2, 40)).tolist()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GEMMA = {
+    "family": "gemma3_text",
+    "activation": "gelu_tanh",
+    "qk_norm": True,
+    "sandwich_norms": True,
+    "norm_offset": 1.0,
+    "scaled_embedding": True,
+    "query_scalar": 5,
+    "rope_stretch": 8.0,
+    "window": 9,
+    "sliding_layers": (1,),
+    "sliding_rope_theta": 50.0,
+}
 
 
 def our_logits(model):
@@ -55,9 +68,10 @@ def check_exports(workdir, adapter):
     if adapter:
         assert main(["export", f"--workdir={workdir}", "--output=adapter", "--adapter"]) == 0
         adapted = AutoPeftModelForCausalLM.from_pretrained("adapter", dtype=torch.float32)
-        assert np.abs(their_logits(adapted) - trained).max() < 1e-3
+        own = np.s_[..., : trained.shape[-1]]  # PEFT adds rows for ids that only the tokenizer has
+        assert np.abs(their_logits(adapted)[own] - trained).max() < 1e-3
         with adapted.disable_adapter():
-            assert np.abs(their_logits(adapted) - base).max() < 1e-3
+            assert np.abs(their_logits(adapted)[own] - base).max() < 1e-3
 
 
 def make_run(changes, architecture, tokenizer, params):
@@ -90,11 +104,14 @@ def test_the_trained_builtin_model(rank):
 @pytest.mark.parametrize(
     "family",
     [
-        {"qkv_bias": True, "family": "qwen2"},
+        {"qkv_bias": True, "family": "qwen2", "window": 9, "sliding_layers": (0,)},
         {"qk_norm": True, "family": "qwen3"},
         {"rope_scaling": RopeScaling(8.0, 1.0, 4.0, 16)},
+        {"family": "smollm3", "unrotated_layers": (1,), "tied_head": False},
+        GEMMA,
+        GEMMA | {"window": 0, "sliding_layers": ()},
     ],
-    ids=["qwen2", "qwen3", "llama3"],
+    ids=["qwen2", "qwen3", "llama3", "smollm3", "gemma3", "gemma3-no-window"],
 )
 def test_each_family_in_several_files(family, monkeypatch):
     monkeypatch.setattr(weights, "_FILE_BYTES", 30_000)

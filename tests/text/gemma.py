@@ -26,13 +26,17 @@ def gemma_like(corpus, size=2500, unused=100):
     marked = [text.translate({32: "▁", ord("🙂"): None, 4: None}) for text in corpus]
     learner.train_from_iterator(marked, trainers.BpeTrainer(vocab_size=size, show_progress=False))
     learnt = json.loads(learner.to_str())["model"]
+    return in_gemmas_format(learnt["vocab"], list(map(tuple, learnt["merges"])), unused)
+
+
+def in_gemmas_format(learnt, merges, unused):
     added = [*RUNS, *TAGS, *(f"<unused{n}>" for n in range(unused))]
     turns = ["<start_of_turn>", "<end_of_turn>"]
     pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *turns, *added]
-    pieces += [*(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"]]
+    pieces += [*(f"<0x{byte:02X}>" for byte in range(256)), *learnt]
     vocab = {piece: id_ for id_, piece in enumerate(dict.fromkeys(pieces))}
     # transformers adds the normalizer, the pre-tokenizer, the decoder and the model's options.
-    backend = GemmaTokenizer(vocab, list(map(tuple, learnt["merges"]))).backend_tokenizer
+    backend = GemmaTokenizer(vocab, merges).backend_tokenizer
     backend.add_tokens([AddedToken(token, normalized=False) for token in added])
     backend.add_special_tokens([*turns, "<image_soft_token>"])
     named = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"}
