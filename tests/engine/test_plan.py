@@ -24,10 +24,30 @@ pytestmark = pytest.mark.plan
 
 LAYERS = 5  # enough for the token loop to be compiled at every length
 SHAPE = replace(SHAPES["Qwen/Qwen2.5-0.5B-Instruct"], layers=LAYERS)
+# Gemma's layers, with a window that is shorter than the cache, and one of SmolLM3's with no RoPE.
+MIXED = replace(
+    SHAPE,
+    heads=4,
+    kv_heads=1,
+    head_dim=256,
+    qkv_bias=False,
+    qk_norm=True,
+    activation="gelu_tanh",
+    sandwich_norms=True,
+    norm_offset=1.0,
+    scaled_embedding=True,
+    window=512,
+    sliding_layers=(0, 1, 2),
+    sliding_rope_theta=1e4,
+    unrotated_layers=(4,),
+)
 
 
-def test_a_token_has_no_wait_and_no_copy_of_the_cache(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(dry_run, "_without_weights", lambda _: (SHAPE, None))
+@pytest.mark.parametrize(("shape", "a_layer"), [(SHAPE, 18), (MIXED, 22)], ids=["qwen2", "mixed"])
+def test_a_token_has_no_wait_and_no_copy_of_the_cache(
+    shape, a_layer, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(dry_run, "_without_weights", lambda _: (shape, None))
     settings = {
         "builtin.vocab_size": 300,
         "algorithm.critic": "head",
@@ -41,7 +61,7 @@ def test_a_token_has_no_wait_and_no_copy_of_the_cache(tmp_path, monkeypatch, cap
 
     token = Program(hlo).token()
     assert f"A token launches {token.launches} kernels" in printed
-    assert token.waits == 0 and token.launches <= 18 * LAYERS + 30
+    assert token.waits == 0 and token.launches <= a_layer * LAYERS + 30
     assert token.copied_bytes < 2e6  # one layer's keys take 13 MB at the shortest length
     assert max(map(int, re.findall(r'"known_trip_count":\{"n":"(\d+)"', hlo))) <= 256
     collectives = re.findall(r' (?:all-\S+|reduce-scatter)\(.*op_name="(.*?)"', hlo)
