@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ragen_jax.errors import InputError
-from ragen_jax.names import END_THINK, THINK
+from ragen_jax.names import CALL, END_THINK, THINK
 from ragen_jax.text import chat
-from ragen_jax.text.messages import Message, Preamble, parsed, unpack, write_call
+from ragen_jax.text.messages import Message, Preamble, as_reply_text, parsed, unpack, write_call
 from ragen_jax.text.tokenizer import Tokenizer
 
 _BREAK = "\ufdd0"  # a noncharacter, at which a text is cut before it is encoded
@@ -102,13 +102,12 @@ class ChatEncoder:
 
     def _with_visible_calls(self, message: Message) -> Message:
         """SmolLM3's template leaves `tool_calls` out, and expects them as text in the content."""
-        if not message.get("tool_calls") or self._shows_calls:
+        if not message.get("tool_calls") or not self._takes_calls_as_text:
             return message
-        functions = (call.get("function", call) for call in message["tool_calls"])
-        calls = [write_call(x["name"], x.get("arguments", {})) for x in functions]
-        reasoning = message.get("reasoning_content")
-        parts = reasoning and f"{THINK}\n{reasoning}\n{END_THINK}", message.get("content"), *calls
-        return {"role": "assistant", "content": "\n".join(filter(None, parts))}
+        text = as_reply_text(message, with_reasoning=False)
+        if reasoning := message.get("reasoning_content"):
+            text = f"{THINK}\n{reasoning}\n{END_THINK}\n{text}"
+        return {"role": "assistant", "content": text}
 
     def _defused(self, value: Any) -> Any:
         """With a break inside each control token, so that it is encoded as the text that it is."""
@@ -150,9 +149,12 @@ class ChatEncoder:
         return re.compile(f"(?={'|'.join(map(re.escape, tokens))})(.)", re.DOTALL)
 
     @functools.cached_property
-    def _shows_calls(self) -> bool:
+    def _takes_calls_as_text(self) -> bool:
+        """Whether the template asks for calls in tags, and does not write them itself."""
+        if CALL not in (self.tokenizer.settings.get("chat_template") or ""):
+            return False
         reply = parsed(write_call(chat.REPLY_MARK, {}))
-        return chat.REPLY_MARK in self._rendered([_ASKED, reply], add_generation_prompt=False)
+        return chat.REPLY_MARK not in self._rendered([_ASKED, reply], add_generation_prompt=False)
 
     @functools.cached_property
     def _has_system_role(self) -> bool:

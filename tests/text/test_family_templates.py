@@ -26,6 +26,7 @@ TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {}}}]
 CALL = write_call("search", {"words": 'é "x"'})
 # It has SmolLM3's ways: a switch in the system prompt, and no place for `tool_calls`.
 SWITCHED = (
+    "{% if tools %}Put a call in <tool_call> tags.{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{{ m.content.replace('/think', '') if m.role == 'system' else m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
