@@ -64,6 +64,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "qwen2.5-1.5b": {"model.path": "Qwen/Qwen2.5-1.5B-Instruct"},
     "qwen2.5-3b": {"model.path": "Qwen/Qwen2.5-3B-Instruct"},
     "qwen2.5-7b": {"model.path": "Qwen/Qwen2.5-7B-Instruct"},
+    "gemma-3-1b": {"model.path": "google/gemma-3-1b-it"},
+    "smollm3-3b": {"model.path": "HuggingFaceTB/SmolLM3-3B"},
 }
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from ragen_jax.config.loading import apply, load_python_config
 from ragen_jax.engine.batching import MicroBatchSize
 from ragen_jax.engine.context import ContextSize
 from ragen_jax.engine.engine import Engine
@@ -14,9 +15,14 @@ from ragen_jax.engine.platform import TUNINGS
 from ragen_jax.engine.sampler import Sampling
 from ragen_jax.models import lora
 from ragen_jax.models.decoder import Decoder
+from ragen_jax.sharding import placed_like
 from ragen_jax.text.span import stack_rows, take, to_list
+from ragen_jax.training.compiling import make_step
+from ragen_jax.training.experiment import build_experiment
+from ragen_jax.training.start import state_shapes
 from tests.engine import test_passes as passes
 from tests.engine.networks import network_of, random_like
+from tests.text.gemma import gemma_like
 
 # The window is shorter than a prefix, a chunk or a block, so that it ends inside each of them.
 SHAPE = replace(
@@ -90,6 +96,19 @@ def test_a_rewound_context_and_a_batch_that_shrinks_around_one_prefix(params, tu
 )
 def test_the_update_gives_the_plain_gradients(params, tuning, remat, mesh):
     passes.assert_plain_gradients(DECODER, params, tuning, remat, MicroBatchSize(256), mesh)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_step_with_gemmas_tokenizer_lowers_for_accelerators(platform):
+    tokenizer = gemma_like(["Choose the arm with the higher reward."])
+    settings = {"model.tuning": "accelerator", "eval.tags": "Bandit", "mesh.tensor": 2}
+    config = apply(load_python_config("bandit:gemma-3-1b")[0], settings)
+    experiment = build_experiment(config, (replace(SHAPE, vocab_size=tokenizer.size), tokenizer))
+    state, frozen = placed_like(experiment.mesh, state_shapes(experiment))
+    step = make_step(experiment.step, experiment.mesh, state)
+    arguments = state, frozen, experiment.codec, jax.random.key(0)
+    exported = jax.export.export(step, platforms=[platform])(*arguments)
+    assert exported.nr_devices == 4 and "callback" not in exported.mlir_module()
 
 
 def test_continuations_are_scored_as_in_one_plain_pass(params):

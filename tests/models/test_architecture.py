@@ -6,6 +6,7 @@ import pytest
 from ragen_jax.errors import InputError
 from ragen_jax.models.architecture import Architecture, RopeScaling
 from ragen_jax.models.huggingface import read_architecture
+from tests.cli.small_run import ROOT
 
 CONFIG = {
     "model_type": "llama",
@@ -104,6 +105,14 @@ def test_fields_are_read(read, changes, expected):
 def test_what_the_decoder_would_get_wrong_is_refused_by_name(read, changes, named):
     with pytest.raises(InputError, match=f"^model.path.*{named}"):
         read(changes)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_a_run_stored_without_its_family_gets_it_back(read, family):
+    shape = read({"model_type": family, "rope_scaling": LLAMA3})
+    names = json.loads((ROOT / "tests/stored/format_1/architecture.json").read_text())
+    stored = {name: dataclasses.asdict(shape)[name] for name in names}
+    assert "family" not in stored and Architecture.from_stored(stored) == shape
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
