@@ -69,6 +69,28 @@ def test_curves_overlay_runs_with_seeds_as_a_band(show, tmp_path):
     assert page.locator(".band").count() == 0
 
 
+def test_training_is_stepped_through_with_a_groups_episodes_side_by_side(show, tmp_path):
+    def played(step, group, advantage):
+        line = episode(success=bool(advantage), reasoning=f"{MARKUP} at {step}")
+        own = {"step": step, "group_id": group, "kept": advantage is not None}
+        return line | {"metadata": line["metadata"] | own | {"advantage": advantage}}
+
+    (saved := write_run(tmp_path / "run", 0.5) / "rollouts/train").mkdir(parents=True)
+    for step in (2, 10):
+        groups = [(3, 0.5), (3, -step), (3, 0), (7, None), (7, None)]
+        write_episodes(saved / f"{step}.jsonl", [played(step, *x) for x in groups])
+    page = show()
+    advantages = page.locator("#side-by-side .advantage")
+    assert page.inner_text("#saved-number") == "Step 2"
+    assert advantages.all_inner_texts() == ["Advantage +0.5", "Advantage -2", "Advantage 0"]
+    assert len({x.bounding_box()["y"] for x in advantages.all()}) == 1
+    page.get_by_label("Next step").click()
+    assert f"{MARKUP} at 10" in page.inner_text("#side-by-side")
+    assert page.get_by_label("Next step").is_disabled() and not page.evaluate("window.obeyed")
+    page.get_by_role("button", name="group 7 · dropped").click()
+    assert advantages.all_inner_texts() == ["Not trained on"] * 2
+
+
 def test_a_collapse_shows_as_a_verdict_a_mark_and_reasonings_side_by_side(show, tmp_path):
     run, steps = write_run(tmp_path / "run", 0.5), []
     for step, information, alarm in [(1, 3.0, 0), (2, 1.5, 1), (3, 0.3, 1), (4, 0.3, 0), (5, 0, 1)]:

@@ -1,6 +1,7 @@
 import pytest
 
 from ragen_jax.cli.main import main
+from ragen_jax.report import sources
 from ragen_jax.report.curves import gather_curves
 from ragen_jax.report.sources import find_sources
 from tests.cli.small_run import assert_refused
@@ -57,3 +58,13 @@ def test_a_bad_episode_is_reported_with_its_line(tmp_path, capsys, line, words):
 
 def test_a_folder_with_nothing_to_show_is_refused(tmp_path, capsys):
     assert_refused(main(["report", f"--rollout_path={tmp_path}"]), capsys, "holds no run")
+
+
+def test_a_long_runs_episodes_are_thinned_evenly(tmp_path, monkeypatch):
+    (saved := write_run(tmp_path / "run", 0.5) / "rollouts/train").mkdir(parents=True)
+    for step in range(1, 102):
+        size = write_episodes(saved / f"{step}.jsonl", [episode()]).stat().st_size
+    monkeypatch.setattr(sources, "_SAMPLED_BYTES", 5 * size)
+    found = sources.find_sources([tmp_path / "run", saved / "7.jsonl"]).rollouts
+    assert sorted(int(x.stem) for x in found) == [1, 7, 26, 51, 76, 101]
+    assert set(found.values()) == {"run: training"}
