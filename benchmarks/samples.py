@@ -1,6 +1,6 @@
 """Times steps that save the default sample of episodes, and steps that save none, in turns.
 
-A step is timed as training times it: the program, fetching its report, and writing the file. Both
+A step is timed as training times it: the program, fetching its report, and writing a file. Both
 start from the same state, and so play the same episodes. The last line printed is JSON.
 """
 
@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--groups", type=int, default=16)
     parser.add_argument("--group_size", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=200)
     flags = parser.parse_args()
     settings = {"warm_start.steps": 60, "diagnostics.collapse_every": 0}
     settings |= {"train.groups": flags.groups, "train.group_size": flags.group_size}
@@ -42,7 +42,7 @@ def main() -> None:
         config = replace(usual, diagnostics=replace(usual.diagnostics, saved_groups=count))
         programs[name] = make_step(config, experiment.mesh, state).lower(state, *inputs).compile()
 
-    seconds = {"on": [], "off": [], "writing": []}
+    seconds = {"on": [], "off": []}
     with tempfile.TemporaryDirectory() as scratch:
         writer = SampleWriter(experiment, folder := RunFolder(scratch), 0)
         for step in range(1 + flags.steps):
@@ -51,13 +51,16 @@ def main() -> None:
                 placed = jax.device_put(before, programs[name].input_shardings[0][0])
                 began = time.perf_counter()
                 state, report = programs[name](placed, *inputs)
-                sample, computed = fetched(report).get(SAMPLE), time.perf_counter()
-                writer.write(step, sample)
+                if name == "on":
+                    writer.write()
+                    writer.hold(step, fetched(report)[SAMPLE])
+                fetched(report)
                 seconds[name].append(time.perf_counter() - began)
-                seconds["writing"] += [time.perf_counter() - computed] * (name == "on")
         size = statistics.mean(file.stat().st_size for file in folder.sample_files().values())
     result = {f"{name}_ms": 1000 * statistics.mean(x[1:]) for name, x in seconds.items()}
     result |= {"added": result["on_ms"] / result["off_ms"] - 1, "kB_a_step": size / 1000}
+    gaps = [on - off for on, off in zip(*seconds.values(), strict=True)][1:]
+    result["standard_error"] = 1000 * statistics.stdev(gaps) / len(gaps) ** 0.5 / result["off_ms"]
     print(json.dumps({name: round(value, 4) for name, value in result.items()}))
 
 

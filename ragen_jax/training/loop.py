@@ -89,6 +89,7 @@ def run_steps(
             if int(state.step) not in checkpoints.steps:
                 checkpoints.save(int(state.step), checkpoint_items(state))
             checkpoints.wait()
+            samples.write()
             raise
 
     with (
@@ -97,13 +98,14 @@ def run_steps(
         saving_on_faults(),
     ):
         while True:
-            step += 1
+            step, metrics = step + 1, {}
             trace = folder.tensorboard if profile and step == traced else None
             with _tracing(trace), clock.timing("step"):
                 began, waited = time.perf_counter(), envs.waited
                 state, report = train_step(state, *inputs)
+                samples.write()  # the last step's
                 report = fetched(report)
-                samples.write(step, report.pop(SAMPLE, None))
+                samples.hold(step, report.pop(SAMPLE, None))
                 metrics = _read_report(experiment.diagnostics, step, report)
                 metrics |= _rates(metrics, time.perf_counter() - began, peak)
                 metrics |= _passes(envs, step)
@@ -124,6 +126,8 @@ def run_steps(
             unfinished = None if finished else clock.reason_to_stop(request)
             stopping = finished or unfinished is not None
             saving = stopping or due(config.train.save_every) or clock.save_is_due()
+            if saving:
+                samples.write()
             folder.upload(now=saving)  # first, so that a checkpoint is never ahead of the metrics
             if saving:
                 with clock.saving():

@@ -19,16 +19,22 @@ class SampleWriter:
 
     def __init__(self, experiment: Experiment, folder: RunFolder, reached: int) -> None:
         self._experiment, self._folder, envs = experiment, folder, experiment.rollout.envs
+        self._held: tuple[int, Sample] | None = None
         by_tag = [dataclasses.replace(envs, specs=(spec,)) for spec in envs.specs]
         self._envs = [by_tag[index] for index in envs.group_specs]
         for step, file in folder.sample_files().items() if distributed.is_leader() else ():
             if step > reached:
                 file.unlink()
 
-    def write(self, step: int, sample: Sample | None) -> None:
-        """`sample` is on the host."""
-        if sample and distributed.is_leader():
-            write_jsonl(self._folder.samples / f"{step}.jsonl", list(self._episodes(step, sample)))
+    def hold(self, step: int, sample: Sample | None) -> None:
+        """Keeps a sample that is on the host, so that it can be written while the devices work."""
+        self._held = (step, sample) if sample and distributed.is_leader() else None
+
+    def write(self) -> None:
+        """The sample that is held, if there is one."""
+        held, self._held = self._held, None
+        if held:
+            write_jsonl(self._folder.samples / f"{held[0]}.jsonl", list(self._episodes(*held)))
 
     def _episodes(self, step: int, sample: Sample) -> Iterator[Episode]:
         made, size, rows = self._experiment, self._envs[0].group_size, itertools.count()
