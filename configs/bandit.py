@@ -4,6 +4,7 @@ from ml_collections import ConfigDict
 
 from ragen_jax.config.variants import VARIANTS, preset
 
+REASONING = ("qwen", "gemma", "smollm3")  # the variants whose models write a long think block
 TASK = {
     "train.tags": ("Bandit",),
     "eval.tags": ("Bandit", "BanditTest"),
@@ -39,7 +40,7 @@ TUNED = {
         "algorithm.kl_coef": 0.02,
         "optimizer.actor_rate": 3.5e-6,
     },
-    **{name: {"rollout.max_reply": 500} for name in VARIANTS if name.startswith("qwen")},
+    **{name: {"rollout.max_reply": 500} for name in VARIANTS if name.startswith(REASONING)},
 }
 
 

@@ -29,7 +29,9 @@ def forward_flops(
 
     def up_to(tokens: Array) -> Array:
         tokens = tokens.astype(jnp.float32)
-        return shape.layers * 2 * tokens * (weights + queries * (tokens + 1))
+        beyond = jnp.maximum(tokens - shape.window, 0)  # the pairs that a sliding layer masks
+        masked = len(shape.sliding_layers) * 2 * queries * beyond * (beyond + 1)
+        return shape.layers * 2 * tokens * (weights + queries * (tokens + 1)) - masked
 
     shared, prompts, replies = (part.length for part in dialogue)
     ends = shared[:, None] + prompts + replies

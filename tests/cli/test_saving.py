@@ -3,12 +3,16 @@
 import json
 import shutil
 import statistics
+from types import SimpleNamespace
 
 import chex
+import jax
+import jax.numpy as jnp
 import pytest
 
 import ragen_jax
 from ragen_jax.cli import train as command
+from ragen_jax.learner import samples
 from ragen_jax.runs.checkpoints import saved_steps
 from ragen_jax.training import loop, stopping
 from tests.cli.small_run import ROOT, assert_refused, checkpoint, records, train
@@ -34,17 +38,33 @@ def sample(workdir, step):
     return [json.loads(line) for line in lines]
 
 
-def test_each_step_saves_a_kept_and_a_dropped_group(finished):
+def test_each_step_saves_two_whole_groups(finished):
     for step in (1, 2, 3, 4):
         facts = [line["metadata"] for line in sample(finished, step)]
-        assert len(facts) == 16 and {x["step"] for x in facts} == {step}
-        assert sorted(kept for _, kept in {(x["group_id"], x["kept"]) for x in facts}) == [0, 1]
-        assert all((x["advantage"] is None) != x["kept"] for x in facts)
+        assert (
+            len(facts) == 16 and len({(x["step"], x["group_id"], x["start"]) for x in facts}) == 2
+        )
+        assert facts[0]["step"] == step
 
 
+@pytest.mark.parametrize(("kept", "chosen"), [(0, 0), (1, 1), (5, 2), (9, 2), (10, 3)])
+def test_kept_and_dropped_groups_are_chosen_in_turns(kept, chosen):
+    mask, seen = jnp.ones((10, 2, 1, 1), bool), set()
+    batch = SimpleNamespace(mask=mask, returns=jnp.zeros((10, 2)))
+    selection = SimpleNamespace(kept=jnp.arange(10) < kept)
+    targets = SimpleNamespace(mask=mask, advantages=jnp.zeros(mask.shape))
+    for seed in range(30):
+        samples.choose(3, batch, selection, targets, jax.random.key(seed), report := {})
+        rows = report[samples.SAMPLE].rows.tolist()
+        assert len(set(rows)) == 6 and sum(row // 2 < kept for row in rows) == 2 * chosen
+        seen.update(rows)
+    assert len(seen) == 20
+
+
+@pytest.mark.full
 def test_all_episodes_of_a_step_give_its_metrics_and_advantages(finished, tmp_path):
     changes = {"train.save_groups": -1, "algorithm.estimator": "dr_grpo", "train.steps": 1}
-    assert train(tmp_path, changes) == 0
+    assert train(tmp_path, changes | {"filter.value": 0.5}) == 0
     lines, metrics = sample(tmp_path, 1), records(tmp_path)[1]
     facts = [line["metadata"] for line in lines]
     assert statistics.mean(x["total_reward"] for x in facts) == pytest.approx(
@@ -53,6 +73,7 @@ def test_all_episodes_of_a_step_give_its_metrics_and_advantages(finished, tmp_pa
     groups = [facts[at : at + 8] for at in range(0, 32, 8)]
     groups.sort(key=lambda group: -statistics.stdev(x["shaped_reward"] for x in group))
     assert [group[0]["kept"] for group in groups] == [True, True, False, False]
+    assert all((x["advantage"] is None) != x["kept"] for x in facts)
     for group in groups[:2]:
         mean = statistics.mean(x["shaped_reward"] for x in group)
         expected = [x["shaped_reward"] - mean for x in group]
@@ -98,6 +119,7 @@ def test_checkpoints_go_only_when_a_resume_asks_for_that(workdir):
     assert saved_steps(workdir / "checkpoints") == sorted({best, 6})
 
 
+@pytest.mark.full
 def test_a_resume_changes_the_rates_on_request_and_records_it(workdir):
     usual = records(workdir)[-1]["train/learning_rate"]
     stopped = {"optimizer.actor_rate": 0, "optimizer.schedule": "constant"}

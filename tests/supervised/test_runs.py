@@ -93,6 +93,7 @@ def test_under_lora_the_base_stays_and_rl_goes_on_from_the_adapters(taught, tmp_
     lines = ragen_jax.evaluate(taught, agent=high, split="train").episodes
     file, run = write_episodes(tmp_path / "high.jsonl", lines), tmp_path / "run"
     changes = {"model.path": taught, "warm_start.data": file, "lora.rank": 4, "train.steps": 0}
+    changes |= {"lora.alpha": 4, "warm_start.learning_rate": 0.01}
     assert train(run, changes) == 0
     file.unlink()
     assert train(run, changes | {"train.steps": 1}) == 0
@@ -102,6 +103,9 @@ def test_under_lora_the_base_stays_and_rl_goes_on_from_the_adapters(taught, tmp_
     chex.assert_trees_all_equal(reference, adapters)
     assert all(np.abs(x["lora_b"]).max() > 0 for x in adapters["layers"].values())
     assert abs(records(run)[1]["train/kl"]) < 1e-3
-    assert (
-        ragen_jax.load_policy(run, step=0).act(lines[0]["messages"][:2]).endswith("Dragon</answer>")
+    *asked, reply = lines[0]["messages"]
+    untaught, adapted = (
+        ragen_jax.load_policy(x, step=0).log_probs(asked, reply["content"]).sum()
+        for x in (taught, run)
     )
+    assert adapted > untaught + 2

@@ -125,7 +125,8 @@ def _whole(task: Posed) -> str:
 
 def _column(number: int, task: Posed) -> np.ndarray:
     family = getattr(task, "original", "") or task.question
-    words = (" ".join(text.casefold().split()) for text in (_whole(task), family))
+    whole = task.question.rstrip() + getattr(task, "context", "").lstrip()
+    words = (" ".join(text.casefold().split()) for text in (whole, family))
     texts = map(_hash, (task.name, task.question.strip(), family))
     rest = map(_hash, (*words, label_of(task)))
     return np.array([number, *texts, is_for_validation(family), *rest, 0], np.uint64)

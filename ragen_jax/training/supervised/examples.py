@@ -26,6 +26,7 @@ from ragen_jax.training.supervised.transcripts import (
 )
 
 MOST_HELD_OUT = 512
+_FEW_STARTS = 1 / 3  # a game with this share of its validation starts in training has no split
 
 
 class Example(NamedTuple):
@@ -81,15 +82,18 @@ def load_examples(experiment: Experiment) -> Examples:
 
 
 def _validation_levels(experiment: Experiment) -> set[str]:
-    """Less any that training is seen to play too, as in a game that always starts alike."""
-    config = experiment.config
+    """Their hashes and first messages, less any that training is seen to have too."""
+    config, found = experiment.config, set[str]()
     if config.eval.levels and config.eval.levels == config.train.levels:
-        return set()
-    val, train = (
-        {x for eval_set in sets for start in eval_set.starts() for x in start}
-        for sets in (experiment.evaluators, build_eval_sets(config, "train"))
-    )
-    return val - train
+        return found
+    trained = {
+        x for own in build_eval_sets(config, "train") for start in own.starts() for x in start
+    }
+    for evaluator in experiment.evaluators:
+        for names in zip(*evaluator.starts(), strict=True):
+            if sum(x in trained for x in names) < _FEW_STARTS * len(names):
+                found.update(names)
+    return found - trained
 
 
 def _split(
