@@ -57,7 +57,7 @@ def test_flops_equal_a_count_token_by_token(experiment, actor, played):
     attention = 4 * shape.layers * shape.heads * shape.head_dim
     layers, head = forward_flops(shape, budget, played.dialogue, 4)
     assert layers[0] == pytest.approx(sum(2 * weights + attention * (at + 1) for _, at in seen))
-    sliding = dataclasses.replace(shape, window=5, sliding_layers=tuple(range(shape.layers)))
+    sliding = replace(shape, window=5, sliding_layers=tuple(range(shape.layers)))
     within = sum(2 * weights + attention * min(at + 1, 5) for _, at in seen)
     assert forward_flops(sliding, budget, played.dialogue, 4)[0][0] == pytest.approx(within, 1e-5)
     assert head[0] == 2 * actor["unembedding"].size * played.dialogue.replies.length[:4].sum()
