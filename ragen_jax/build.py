@@ -230,11 +230,6 @@ def build_engine(
     return Engine(network, gathers_weights=platform.has_room_for(size, share=1 / 4))
 
 
-def imitates_transcripts(config: ConfigDict) -> bool:
-    """Whether the warm start is on `warm_start.data`."""
-    return bool(config.warm_start.data and config.warm_start.steps)
-
-
 def split_weights(config: ConfigDict, actor: Params) -> tuple[Params, dict[str, Params]]:
     """What is trained, and under LoRA what is frozen. Adapters that `actor` has are trained on."""
     if not config.lora.rank:
@@ -243,6 +238,6 @@ def split_weights(config: ConfigDict, actor: Params) -> tuple[Params, dict[str, 
     base, adapters = lora.detach(actor)
     frozen = {"base": jax.tree.map(lambda weight: weight.astype(lora.BASE_DTYPE), base)}
     adapters = adapters or lora.initial_adapters(base, config.lora.rank, config.lora.targets, key)
-    if imitates_transcripts(config):  # RL must not be pulled back from what they taught
+    if config.warm_start.data:  # RL must not be pulled back from what they taught
         frozen["reference"] = jax.tree.map(jnp.copy, adapters)
     return adapters, frozen

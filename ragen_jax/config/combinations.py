@@ -70,8 +70,11 @@ CONFLICTS = (
         "StraTA's demonstrations follow a naive plan",
     ),
     Conflict(
-        {"warm_start.data": Not(("",)), "warm_start.actions": Not(("auto",))},
-        "the warm start imitates either a file or the environment's demonstrations",
+        _STRATA | {"warm_start.data": Not(("",))},
+        "transcripts do not teach strategies or judgments",
+    ),
+    Conflict(
+        {"warm_start.data": Not(("",)), "warm_start.steps": (0,)}, "the file would not be used"
     ),
     Conflict(
         {"warm_start.min_reward": Not((0,)), "warm_start.filter": Not(("reward",))},

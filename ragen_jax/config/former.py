@@ -9,7 +9,7 @@ from ragen_jax.config.defaults import default_config
 from ragen_jax.config.loading import flatten
 from ragen_jax.config.origins import FLAG, NAME, PRESET, origins_of
 
-# A resume may change these, but only on request: a flag that is forgotten must not undo them.
+# A resume may change these, but no file does: a flag that is forgotten must not undo them.
 SCHEDULE = tuple(
     f"optimizer.{name}"
     for name in (
@@ -22,7 +22,6 @@ SCHEDULE = tuple(
     )
 )
 _ON_REQUEST = (*SCHEDULE, "train.keep")
-_NO_REQUEST = (PRESET, NAME, "variant", "recipe")
 # Each default as it was and as it is.
 _CHANGED = {
     "rollout.actions_left": ("budget", "playable"),
@@ -101,7 +100,7 @@ def own_settings(config: ConfigDict, stored: Mapping[str, Any]) -> dict[str, Any
 
     for name in _ON_REQUEST:
         origin = origins.get(name, "")
-        unasked = origin.startswith(_NO_REQUEST) if origin else now[name] == defaults[name]
+        unasked = not origin.startswith(FLAG) if origin else now[name] == defaults[name]
         names += [name] * (unasked and now[name] != stored[name])
     for name, former in _RETUNED.items():
         preset, _, variant = name.partition(":")

@@ -8,7 +8,7 @@ from ragen_jax.config.combinations import CONFLICTS_IN_PLAY, check_combinations
 from ragen_jax.config.defaults import MOST_EPISODES, MOST_EVALUATED, SETTINGS
 from ragen_jax.config.formats import check_format
 from ragen_jax.config.loading import flatten
-from ragen_jax.envs.host.secrets import HIDDEN
+from ragen_jax.envs.host.secrets import HIDDEN, is_secret
 from ragen_jax.envs.registry import TYPES, all_settings
 from ragen_jax.errors import InputError, unknown
 from ragen_jax.extensions import REGISTRIES, names_in
@@ -28,7 +28,11 @@ _OF_EVALUATION = (
     "model.tuning",
     "diagnostics.collapse_samples",
 )
-_MAY_HOLD_A_KEY = ("api.url", "api.key_variable")  # by mistake, which is then not repeated
+_MAY_HOLD_A_KEY = (
+    "api.url",
+    "api.key_variable",
+    "api.options",
+)  # by mistake, which is then not repeated
 
 
 def require(config: ConfigDict, name: str, condition: bool, expected: str) -> None:
@@ -57,6 +61,8 @@ def validate_each(config: ConfigDict) -> None:
     most = MOST_EVALUATED // config.eval.group_size
     within = f"at most {most:,}, for {MOST_EVALUATED:,} episodes an evaluation"
     require(config, "eval.groups", config.eval.groups <= most, within)
+    is_plain = not is_secret("options", config.api.options)
+    require(config, "api.options", is_plain, "without a credential, since it is written down")
     if bool(config.api.url) != bool(config.api.model):
         raise InputError("api.url (--api) and api.model (--api_model) must be given together.")
     check_combinations(config, CONFLICTS_IN_PLAY)

@@ -159,5 +159,5 @@ def _as_episode(
         "request_failed": log.unanswered,
         **tokens,
     }
-    metrics = outcome_metrics(envs.specs[0], outcome, log.start, history, own)
+    metrics = outcome_metrics(envs, outcome, log.start, history, own)
     return Episode(history, metrics | ({"success": None} if log.unanswered else {}), group)

@@ -91,8 +91,8 @@ class Endpoint(contextlib.AbstractContextManager["Endpoint"]):
             tokens = {name: int(usage[name]) for name in TOKEN_COUNTS if usage.get(name)}
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"its answer is no chat completion: {self._safe(text)!r}") from error
-        if reason == "error":
-            raise ValueError("its answer has the finish_reason error")
+        if reason in ("error", "content_filter"):
+            raise ValueError(f"its answer has the finish_reason {reason}")
         return {"message": message, "cut": reason == "length", "tokens": tokens}
 
     def _note_failure(self, error: Exception) -> None:

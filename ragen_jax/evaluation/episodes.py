@@ -9,7 +9,6 @@ import jax
 from ragen_jax.envs.config import AnyEnvironment, EpisodeConfig
 from ragen_jax.envs.grid import GridEnvironment
 from ragen_jax.envs.host.environment import HostEnvironment
-from ragen_jax.envs.spec import EnvSpec
 from ragen_jax.envs.vector import Outcomes, VectorEnv
 from ragen_jax.methods.base import Method
 from ragen_jax.rollout.trajectories import Trajectories
@@ -58,7 +57,7 @@ def read_episodes(
     first_group: int = 0,
 ) -> Iterator[Episode]:
     """`trajectories` is on the host, and of the one tag of `envs`."""
-    (spec,), (system,) = envs.specs, envs.instructions
+    (system,) = envs.instructions
     for index in range(len(trajectories.success)):
         one = row_of(trajectories, index)
         last_message = bytes(to_list(one.last_messages)).decode(errors="replace")
@@ -73,23 +72,25 @@ def read_episodes(
             "truncated": bool(one.truncated),
             "too_long": bool(one.too_long),
         }
-        metrics = outcome_metrics(spec, one, one.turns.state_hashes[0], history, own | planned)
+        metrics = outcome_metrics(envs, one, one.turns.state_hashes[0], history, own | planned)
         yield Episode(history, metrics, first_group + index // envs.group_size)
 
 
 def outcome_metrics(
-    spec: EnvSpec,
+    envs: VectorEnv,
     one: Outcomes | Trajectories,
     start: Any,
     history: Sequence[dict[str, Any]],
     own: dict[str, Any],
 ) -> dict[str, Any]:
-    """One episode's metrics, around those that are its agent's `own`."""
+    """One episode's metrics, around those that are its agent's `own`. `envs` has one tag."""
+    (spec,) = envs.specs
     metrics: dict[str, Any] = {name: rounded(x) for name, x in (one.measures or {}).items()}
     success = None if math.isnan(metrics.get("success", 0)) else bool(one.success)
     metrics |= one.info or {}
     metrics |= {
         "tag": spec.tag,
+        "split": envs.split,
         "start": f"{start:08x}",
         "success": spec.verdict(success),
         **totals(history),

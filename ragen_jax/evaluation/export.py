@@ -83,7 +83,8 @@ def _write_adapter(
 def _published_base(config: ConfigDict, commit: str) -> tuple[str, str] | None:
     """The run's starting model and its type, unless a warm start or bfloat16 has changed it."""
     path = config.model.path
-    if path == BUILTIN or (config.warm_start.actions != "auto" and config.warm_start.steps):
+    own = config.warm_start  # transcripts train only the adapters
+    if path == BUILTIN or (own.actions != "auto" and own.steps and not own.data):
         return None
     try:
         folder = locate_model(path, weights=False, revision=commit)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -74,7 +75,7 @@ def essential_settings(run: RunFolder, follow: bool = True) -> dict[str, Any]:
     stored = shareable(upgraded(run.read_settings()))  # a run of format 1 may hold a credential
     settings = {key: x for key, x in stored.items() if not key.startswith(_INCIDENTAL)}
     start = Path(str(settings.get("model.path")))
-    if follow and start.is_absolute() and RunFolder(start).holds_run():
+    if follow and os.path.isdir(start) and RunFolder(start).holds_run():
         del settings["model.path"]
         settings |= {
             f"start.{key}": x for key, x in essential_settings(RunFolder(start), False).items()

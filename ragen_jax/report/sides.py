@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ragen_jax.config.defaults import default_config
+from ragen_jax.config.loading import flatten
 from ragen_jax.errors import InputError, unknown
 from ragen_jax.evaluation.episodes import LEFT_OUT
 from ragen_jax.evaluation.rollout_files import Line, read_lines
@@ -47,9 +49,10 @@ def read_side(names: Sequence[str | os.PathLike[str]]) -> list[Seed]:
     if not paths:
         raise InputError("A side of the comparison is empty. Name a run or a rollout file.")
     runs = [RunFolder(path) for path in paths if path.is_dir()]
-    settings = [essential_settings(run) for run in runs]
+    usual = json.loads(json.dumps(flatten(default_config())))  # for what an older run lacks
+    settings = [usual | essential_settings(run) for run in runs]
     for run, own in zip(runs, settings, strict=True):
-        if differing := [k for k in own.keys() & settings[0].keys() if own[k] != settings[0][k]]:
+        if differing := [k for k in own | settings[0] if own.get(k) != settings[0].get(k)]:
             raise InputError(
                 f"{runs[0].path} and {run.path} differ in {min(differing)}, so they are not seeds "
                 "of one agent. Give each side only runs that differ in their seeds."
@@ -80,7 +83,7 @@ def read_run(run: RunFolder) -> Seed:
 
 def read_file(path: Path) -> Seed:
     """Each group is one draw of a level. A start that is drawn again is another level."""
-    tags, left_out = collections.defaultdict[str, dict[Level, list[Played]]](dict), 0
+    episodes, left_out = list[tuple[str, Level, Played]](), 0
     levels, draws = dict[Any, Level](), collections.Counter[Any]()
     for at, (place, line) in enumerate(read_lines(path)):
         metadata = _metadata(place, line)
@@ -94,10 +97,17 @@ def read_file(path: Path) -> Seed:
             continue
         name = str(line.get("custom_id", f"traj_{at}"))
         played = Played(name, metadata["success"], metadata["total_reward"])
-        tags[tag].setdefault(levels[group], []).append(played)
+        episodes.append((tag, levels[group], played))
+    tags = dict[str, dict[Level, list[Played]]]()
+    judged = {tag for tag, _, played in episodes if played.success is not None}
+    for tag, level, played in episodes:
+        if tag in judged and played.success is None:  # as `eval` leaves it out of a success rate
+            left_out += 1
+        else:
+            tags.setdefault(tag, {}).setdefault(level, []).append(played)
     if not tags:
         raise InputError(f"{path} holds no episode that counts.")
-    return Seed(path, str(path), None, dict(tags), left_out)
+    return Seed(path, str(path), None, tags, left_out)
 
 
 def _metadata(place: str, line: Line) -> Line:

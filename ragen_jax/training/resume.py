@@ -101,7 +101,8 @@ def record_changes(config: ConfigDict, folder: RunFolder, step: int) -> None:
 def _with_own_defaults(config: ConfigDict, stored: Mapping[str, Any]) -> ConfigDict:
     kept = own_settings(config, stored)
     for name, value in kept.items():
-        print(f"The run keeps its own {name}={value}.")
+        how = f" To change it, give --config.{name}." * name.startswith(_FREE_ON_RESUME)
+        print(f"The run keeps its own {name}={value}.{how}")
     return apply(from_stored(flatten(config)), kept) if kept else config
 
 

@@ -9,7 +9,6 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from ragen_jax import distributed
-from ragen_jax.build import imitates_transcripts
 from ragen_jax.config.loading import flatten
 from ragen_jax.config.validation import validate
 from ragen_jax.engine.kernels import explaining_kernels
@@ -159,7 +158,7 @@ def _start(
     experiment: Experiment, folder: RunFolder, clock: Clock, claim: Callable[[int], None]
 ) -> tuple[TrainState, Frozen, Record] | RunEnd:
     """Step 0 and the warm start's metrics, unless the run is stopped before that."""
-    if imitates_transcripts(experiment.config):
+    if experiment.config.warm_start.data:
         imitation = start.begin_imitation(experiment, folder)
         claim(0)
         if stopped := imitation.run_saving(folder, clock):

@@ -8,8 +8,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
-from ragen_jax.build import imitates_transcripts, level_text
+from ragen_jax.build import level_text
 from ragen_jax.config.defaults import BUILTIN
+from ragen_jax.config.origins import PRESET, origins_of
 from ragen_jax.config.validation import validate
 from ragen_jax.evaluation.models import Model, open_checkpoint
 from ragen_jax.files import write_text
@@ -39,7 +40,7 @@ def keep_levels(config: ConfigDict, folder: RunFolder) -> None:
 
 def initial_actor(experiment: Experiment) -> Params:
     """The weights that RL starts from. Under LoRA, transcripts give them adapters already."""
-    if not imitates_transcripts(experiment.config):
+    if not experiment.config.warm_start.data:
         return _demonstrated(experiment)
     imitation = begin_imitation(experiment)
     imitation.run()
@@ -70,7 +71,12 @@ def _demonstrated(experiment: Experiment) -> Params:
     config = experiment.config
     builtin, plan = config.model.path == BUILTIN, warm_start_config(experiment)
     warmed = plan.steps and (builtin or config.warm_start.actions != "auto")
-    if plan.steps and not warmed:
+    if experiment.model and experiment.model.step:
+        # A preset's warm start is for its own model, and would undo what this run has learnt.
+        if warmed and origins_of(config).get("warm_start.actions", "").startswith(PRESET):
+            print("No warm start, since model.path is a run. For one, give warm_start.actions.")
+            warmed = False
+    elif plan.steps and not warmed:
         print(
             "No warm start: with warm_start.actions=auto only the built-in model has one. For "
             f"{plan.steps} warm_start.steps, set it to naive or solver, or set warm_start.data."

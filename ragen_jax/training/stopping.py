@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import signal
 import threading
 import time
@@ -38,9 +39,10 @@ class Clock:
             yield
         self._saved = time.monotonic()
 
-    def save_is_due(self, default_minutes: float = 0) -> bool:
-        period = self._period or 60 * default_minutes
-        return period > 0 and distributed.on_any(time.monotonic() - self._saved >= period)
+    def save_is_due(self, most_minutes: float = math.inf) -> bool:
+        """By `train.save_minutes`, or by the caller's own period if that is shorter."""
+        period = min(self._period or math.inf, 60 * most_minutes)
+        return period < math.inf and distributed.on_any(time.monotonic() - self._saved >= period)
 
     def reason_to_stop(self, request: threading.Event) -> str | None:
         """`request` is from `stop_requests`."""

@@ -14,8 +14,9 @@ import ragen_jax
 from ragen_jax.cli import train as command
 from ragen_jax.learner import samples
 from ragen_jax.runs.checkpoints import saved_steps
-from ragen_jax.training import loop, stopping
-from tests.cli.small_run import ROOT, assert_refused, checkpoint, records, train
+from ragen_jax.training import loop, start, stopping
+from ragen_jax.training.experiment import build_experiment
+from tests.cli.small_run import ROOT, SMALL, assert_refused, checkpoint, records, train
 from tests.host.helpers import TINY
 
 EVERY = {"train.save_every": 1, "train.keep": -1}
@@ -108,6 +109,14 @@ def test_a_run_starts_from_a_chosen_step_of_another(finished, tmp_path, capsys):
     assert_refused(train(tmp_path / "a", start | {"model.step": 9}), capsys, "0, 1, 2, 3, 4")
     folder = {"model.path": tmp_path, "model.step": 2}
     assert_refused(train(tmp_path / "b", folder), capsys, "no run folder")
+
+
+def test_a_presets_warm_start_does_not_undo_the_run_that_it_starts_from(finished):
+    settings = SMALL | {"model.path": finished, "rollout.max_context": 256}
+    experiment = build_experiment(ragen_jax.load_config("bandit:smollm2-135m", settings))
+    assert experiment.config.warm_start.actions == "naive"
+    (last,) = checkpoint(finished, 4, ["actor"])
+    chex.assert_trees_all_equal(jax.device_get(start.initial_actor(experiment)), last)
 
 
 def test_checkpoints_go_only_when_a_resume_asks_for_that(workdir):

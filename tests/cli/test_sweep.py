@@ -101,6 +101,13 @@ def test_a_run_that_has_begun_keeps_its_warm_start():
     assert [x.changes["model.path"] == "out/starts/earlier" for x in row.jobs] == [True, False]
 
 
+def test_a_run_that_has_begun_takes_no_other_rate():
+    (row,) = planned("seeds: [1]\nstudies: {s: {cases: {a: {}}}}")
+    RunFolder("out/runs/s/a-1").write_settings(row.case.settings | {"optimizer.actor_rate": 0.5})
+    with pytest.raises(InputError, match=r"was run with optimizer\.actor_rate=0\.5"):
+        sweep._is_finished(row.jobs[0])
+
+
 def test_an_edited_file_makes_results_stale(monkeypatch):
     def command(folder, word, *_, changes):
         if word == "eval":
@@ -192,7 +199,10 @@ def test_runs_at_the_same_time_get_different_gpus(monkeypatch):
 @pytest.mark.full
 def test_a_sweep_shares_runs_tabulates_and_resumes(capsys):
     settings = SMALL | {"train.steps": 1, "diagnostics.collapse_every": 0}
-    second = {"cases": {"same": {}}, "evaluations": {"reversed": {"eval.tags": ["BanditRev"]}}}
+    second = {
+        "cases": {"same": {}, "again": {}},
+        "evaluations": {"reversed": {"eval.tags": ["BanditRev"]}},
+    }
     studies = {"first": {"cases": {"base": None}}, "second": second}
     output = Path("runs/mine")
 
@@ -205,7 +215,9 @@ def test_a_sweep_shares_runs_tabulates_and_resumes(capsys):
     assert len(list(output.rglob("metrics.jsonl"))) == 3  # one warm start, and a run a seed
     ends = [records(output / f"runs/first/base-{seed}")[-1]["train/entropy"] for seed in (1, 2)]
     tables = (output / "results.md").read_text()
-    assert tables.count(f"{statistics.mean(ends):.3f} ± {statistics.stdev(ends):.3f}") == 2
+    assert tables.count(f"{statistics.mean(ends):.3f} ± {statistics.stdev(ends):.3f}") == 3
+    assert "| again | Bandit | +0.0 points, 95% interval -" in tables
+    assert main(["compare", f"--sweep={output}", "base", "second/same"]) == 0
     assert "reversed %" in tables and "base (2 seeds)" in (output / "second.html").read_text()
     before = contents(output)
     assert sweep() == 0 and contents(output) == before

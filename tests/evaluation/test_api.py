@@ -132,6 +132,7 @@ def test_a_cut_reply_is_a_format_error_and_is_not_asked_for_again():
         (401, {"error": f"bad key {KEY}"}, ["OPENAI_API_KEY is refused"]),
         (404, {"error": "no such model"}, ["no such model"]),
         (500, {}, ["500"]),
+        (*completion("", "content_filter"), ["content_filter"]),
         (200, {"choices": []}, ["no chat completion"]),
     ],
 )
@@ -174,6 +175,7 @@ def test_upstreams_config_for_an_api(capsys):
         (["--api=http://127.0.0.1:1/v1"], ["--api_model"]),
         ([f"--api=http://me:{KEY}@127.0.0.1:1/v1", "--api_model=x"], ["without a password"]),
         (["--agent=solver", "--collapse"], ["local model"]),
+        ([f'--config.api.options={{"api_key": "{KEY}"}}'], ["api.options", "credential"]),
         (['--config.api.options={"stream": true}'], ["api.options"]),
     ],
 )

@@ -80,11 +80,11 @@ def test_without_a_verdict_it_is_the_paired_t_interval_of_the_rewards(tmp_path):
 def test_levels_are_paired_by_their_start_and_listed(tmp_path, capsys):
     a = lines([("p", True), ("q", False), ("r", False), ("s", True), ("t", True), ("u", False)])
     b = lines([("r", True), ("q", True), ("p", False), ("s", True), ("v", True)])
-    b += lines([("t", None)], request_failed=True)
+    b += lines([("t", None)], request_failed=True) + lines([("u", None)])
     files = [str(write_episodes(tmp_path / f"{n}.jsonl", x)) for n, x in enumerate((a, b))]
     assert main(["compare", *files, f"--output={tmp_path / 'out.json'}"]) == 0
     printed = capsys.readouterr().out
-    assert "on 4 levels in common, and 3 that a side lacks" in printed and "1 left out" in printed
+    assert "on 4 levels in common, and 3 that a side lacks" in printed and "2 left out" in printed
     assert "B - A  +25.0 points" in printed and "could be chance" in printed
     assert "Only A solves 1 level(s): traj_0\n" in printed
     (found,) = json.loads((tmp_path / "out.json").read_text())["tags"]
@@ -129,6 +129,12 @@ def test_seeds_are_matched_by_pattern_list_or_sweep_case(runs, capsys):
     )
     assert main(["compare", f"--sweep={runs}", "none", "s/snr"]) == 0
     assert f"+20.0 points, 95% interval {100 * found.low:+.1f} to" in capsys.readouterr().out
+
+
+def test_a_run_from_scratch_and_one_from_another_run_are_not_seeds(runs):
+    write_run(runs / "snr-2", 0, recipe="snr", **{"model.path": str(runs / "dapo-1")})
+    with pytest.raises(ragen_jax.InputError, match=r"differ in model\.path"):
+        ragen_jax.compare(runs / "dapo-*", runs / "snr-*")
 
 
 @pytest.mark.parametrize(

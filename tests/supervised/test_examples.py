@@ -156,6 +156,17 @@ def test_each_transcript_that_is_left_out_is_counted(experiment, load, solved):
         load(validation)
 
 
+def test_validation_levels_beyond_this_runs_are_barred_too(experiment, load):
+    other = apply(copied(experiment.config), {"seed.val": 7})
+    with pytest.raises(ragen_jax.InputError, match="16 are on levels for validation"):
+        load(ragen_jax.evaluate(other, agent="solver").episodes)
+
+
+def test_a_few_kinds_of_transcript_are_all_taught_and_half_an_emoji_is_read(load):
+    lines = [chat(f"Kind {n % 4} \ud83d", "Yes") for n in range(40)]
+    assert load(lines, **{"warm_start.held_out": 0.05}).counts["trained_on"] == 40
+
+
 def test_the_reward_filter(load):
     lines = [chat("Hi", str(x), metadata={"total_reward": x}) for x in (-1, 0.5, 2)]
     counts = load(lines, **{"warm_start.filter": "reward", "warm_start.min_reward": 0.5}).counts
@@ -182,6 +193,7 @@ def test_no_held_out_question_is_trained_on_whatever_the_order(experiment, load)
         ({"messages": [{"role": "assistant", "content": "", "weight": 0.5}]}, {}, "0 or 1"),
         (chat("Hi", "Yes", tools=json.dumps(TOOLS)), {}, "line 2.*does not show tools"),
         ({"messages": calling({})}, {}, "line 2.*does not show tool calls"),
+        ({"messages": [calling({})[4] | {"function_call": {}}]}, {}, "as `tool_calls`"),
         (chat("Hi", "Yes", tools=3), {}, "tools is 3"),
         (chat("Hi", "Yes"), {"warm_start.filter": "success"}, "line 2.*needs metadata.success"),
     ],

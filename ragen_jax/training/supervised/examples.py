@@ -60,7 +60,7 @@ def load_examples(experiment: Experiment) -> Examples:
     """Of `warm_start.data`. A transcript is used whole or not at all."""
     config, envs = experiment.config, experiment.rollout.envs
     settings, unused = config.warm_start, collections.Counter[str]()
-    wanted = Filter(settings.filter, settings.min_reward, _validation_levels(experiment))
+    wanted = Filter(settings.filter, settings.min_reward, *_validation_levels(experiment))
     path, encode, used = user_path(settings.data), _Encoder(experiment), []
     for transcript in read_transcripts(path, wanted, envs.config.action_separator, unused):
         try:
@@ -81,11 +81,11 @@ def load_examples(experiment: Experiment) -> Examples:
     return Examples(first, second, counts | {x: unused[x] for x in REASONS})
 
 
-def _validation_levels(experiment: Experiment) -> set[str]:
-    """Their hashes and first messages, less any that training is seen to have too."""
-    config, found = experiment.config, set[str]()
+def _validation_levels(experiment: Experiment) -> tuple[set[str], set[str]]:
+    """Their hashes and first messages, less any that training is seen to have; and their tags."""
+    config, found, tags = experiment.config, set[str](), set[str]()
     if config.eval.levels and config.eval.levels == config.train.levels:
-        return found
+        return found, tags
     trained = {
         x for own in build_eval_sets(config, "train") for start in own.starts() for x in start
     }
@@ -93,7 +93,8 @@ def _validation_levels(experiment: Experiment) -> set[str]:
         for names in zip(*evaluator.starts(), strict=True):
             if sum(x in trained for x in names) < _FEW_STARTS * len(names):
                 found.update(names)
-    return found - trained
+                tags.add(evaluator.tag)
+    return found - trained, tags
 
 
 def _split(
@@ -106,7 +107,7 @@ def _split(
     sizes = collections.Counter(keys := [hashlib.sha256(key).digest() for key in keys])
     room, held = min(share * len(used), MOST_HELD_OUT), set()
     for key in sorted(sizes)[:-1]:
-        if room > 0 and sizes[key] <= len(used) / 2:
+        if room > 0 and sizes[key] <= max(1, min(2 * room, len(used) / 2)):
             held.add(key)
             room -= sizes[key]
     pairs = [(key in held, examples) for key, (_, examples) in zip(keys, used, strict=True)]

@@ -30,7 +30,7 @@ from ragen_jax.training.supervised.learning import Imitator, Packer, supervised_
 from ragen_jax.waits import waiting
 
 _MEASUREMENTS = 10  # of the held-out loss, after the one before any step
-_SAVE_MINUTES = 10  # unless train.save_minutes is set. The end is saved too, if it is a minute on
+_SAVE_MINUTES = 10  # at most, between saves. The end is saved too, if it is a minute on
 
 
 class Imitation:

@@ -1,6 +1,7 @@
 """Reads transcripts, from a rollout file or from plain `messages`, and chooses those to imitate."""
 
 import collections
+import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from ragen_jax.text.messages import Message, as_messages, shown
 REASONS = {
     "filtered": "do not pass warm_start.filter",
     "incomplete": "have a reply that was cut, or ended on a failure",
-    "validation_level": "are on this run's validation levels",
+    "validation_level": "are on levels for validation",
     "no_reply": "have no reply to learn from",
     "too_long": "are over rollout.max_context",
 }
@@ -37,6 +38,7 @@ class Filter(NamedTuple):
     name: str  # `warm_start.filter`
     min_reward: float
     barred: Collection[str] = ()  # the hashes and first messages of validation levels
+    barred_tags: Collection[str] = ()  # of which no episode of the validation split is wanted
 
 
 def read_transcripts(
@@ -44,6 +46,8 @@ def read_transcripts(
 ) -> Iterator[Transcript]:
     """Those that are not wanted are counted in `unused`, by their reason."""
     for place, line in read_lines(path):
+        # Half an emoji, as a cut text may end with, cannot be tokenized.
+        line = json.loads(json.dumps(line, ensure_ascii=False).encode(errors="replace"))
         try:
             metadata = line["metadata"] if isinstance(line.get("metadata"), dict) else {}
             transcript = _read(place, line, metadata, separator)
@@ -61,6 +65,8 @@ def _read(place: str, line: Line, metadata: Line, separator: str) -> Transcript:
         raise InputError(f"a transcript needs `messages`, and this has {list(line)!r:.80}")
     messages, actions = as_messages(line["messages"], "messages"), _actions(metadata, separator)
     replies = [x for x in messages if x["role"] == "assistant"]
+    if any("function_call" in x for x in replies):
+        raise InputError("a reply has the former `function_call`. Write it as `tool_calls`")
     if odd := [x["weight"] for x in replies if x.get("weight", 1) not in (0, 1)]:
         raise InputError(f"a reply's weight is {odd[0]!r:.40}, but must be 0 or 1")
     given = [] if actions is None else replies[: max(0, len(replies) - len(actions))]
@@ -112,4 +118,5 @@ def _reason_against(transcript: Transcript, facts: Line, wanted: Filter) -> str 
             return "filtered"
     if not transcript.messages:
         return "no_reply"
-    return "validation_level" if transcript.start in wanted.barred else None
+    is_marked = facts.get("split") == "val" and str(facts.get("tag")) in wanted.barred_tags
+    return "validation_level" if is_marked or transcript.start in wanted.barred else None
