@@ -90,7 +90,7 @@ class Policy:
         """The ids that the model reads before its next reply, and then those of `reply`."""
         chat, text = as_messages(messages, "messages"), reply.removeprefix(self._tag)
         if chat and chat[-1]["role"] == "assistant":
-            raise InputError("A chat must not end with an assistant's message: a reply follows.")
+            raise InputError("A reply follows a chat, so give one ending with user or tool.")
         if isinstance(self._chats, PlainChats):
             schemas = [schema_of(x) if callable(x) else x for x in tools]
             return joined(self._chats.pieces(chat, schemas)) + self._tokenizer.encode_plain(text)

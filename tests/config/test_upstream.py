@@ -25,6 +25,7 @@ model_path=a/b -> model.path 'a/b'
 {M}.path=c/d -> model.path 'c/d'
 seed.train=1 -> seed.train 1
 +seed.val=2 -> seed.val 2
+model_config.max_concurrency=3 -> api.concurrency 3
 ppo_mini_batch_size=16 -> train.minibatch 16
 {A}.ppo_mini_batch_size=8 -> train.minibatch 8
 micro_batch_size_per_gpu=4 -> train.micro_batch 4

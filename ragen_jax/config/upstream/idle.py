@@ -69,10 +69,8 @@ ECHOES = {
     },
 }
 # Upstream would do something else, which the notice says. None changes an update.
-_KEPT, _ANALYSED = (
-    "train.keep says how many are kept, beside the best",
-    "the training batch is analysed",
-)
+_KEPT = "the last train.keep and the best are kept"
+_ANALYSED = "the training batch is analysed"
 DIFFERENT = {
     "trainer.max_actor_ckpt_to_keep": _KEPT,
     "trainer.max_critic_ckpt_to_keep": _KEPT,
