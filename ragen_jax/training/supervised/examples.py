@@ -90,8 +90,8 @@ def _validation_levels(experiment: Experiment) -> tuple[set[str], set[str]]:
         x for own in build_eval_sets(config, "train") for start in own.starts() for x in start
     }
     for evaluator in experiment.evaluators:
-        for names in zip(*evaluator.starts(), strict=True):
-            if sum(x in trained for x in names) < _FEW_STARTS * len(names):
+        for names in map(set, zip(*evaluator.starts(), strict=True)):
+            if len(names & trained) < _FEW_STARTS * len(names):
                 found.update(names)
                 tags.add(evaluator.tag)
     return found - trained, tags
