@@ -90,6 +90,10 @@ def _validation_levels(experiment: Experiment) -> tuple[set[str], set[str]]:
         x for own in build_eval_sets(config, "train") for start in own.starts() for x in start
     }
     for evaluator in experiment.evaluators:
+        spec = evaluator.spec
+        is_split = spec.on_host or spec.levels or spec.device_env.splits_content
+        if not is_split and spec.tag in config.train.tags:
+            continue
         for names in map(set, zip(*evaluator.starts(), strict=True)):
             if len(names & trained) < _FEW_STARTS * len(names):
                 found.update(names)
