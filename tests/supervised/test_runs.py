@@ -18,7 +18,7 @@ pytestmark = pytest.mark.full
 
 
 def transcripts(file):
-    """Always the low arm, which neither the built-in warm start nor RL would teach."""
+    """Always one name, whatever the arms are called, which nothing else would teach."""
 
     def low(chats):
         return [
@@ -50,7 +50,7 @@ def test_without_rl_the_run_is_its_warm_start(taught):
     assert [x["step"] for x in steps if "held_out_loss" in x] == list(range(0, 61, 6))
     assert max(x["learning_rate"] for x in steps[1:]) == pytest.approx(0.03)
     played = ragen_jax.evaluate(taught, {"eval.temperature": 0}).episodes
-    assert {x["metadata"]["turns"][0]["actions"][0] for x in played} == {"Phoenix"}
+    assert all(x["messages"][2]["content"].endswith("<answer>Phoenix</answer>") for x in played)
 
 
 def test_a_stopped_warm_start_resumes_to_the_same_weights(
