@@ -60,10 +60,10 @@ def build_envs(config: ConfigDict, section: str) -> VectorEnv:
     envs = with_groups(envs, batch.groups, batch.shares)
     if envs.on_host:
         require(config, f"{section}.levels", not batch.levels, "empty for a host environment")
-        naive = config.warm_start.actions != "solver" or not training
-        require(
-            config, "warm_start.actions", naive, "auto or naive: a host environment has no solver"
-        )
+        if training and config.warm_start.actions == "solver":
+            for spec in specs:
+                expected = f"auto or naive: {spec.tag} has no method solver_action"
+                require(config, "warm_start.actions", spec.has_solver, expected)
     if not batch.levels:
         _warn_of_small_budgets(envs)
         return envs

@@ -122,6 +122,8 @@ class HostVectorEnv(VectorEnv[HostBatch]):
         def write(episode: HostEpisode) -> str:
             if script == Script.SILENT:
                 return ""
+            if script == Script.DEMONSTRATION and self.shows_solutions:
+                return episode.as_reply(*episode.solve())
             return episode.as_reply(*episode.demonstrate(at_random=bool(script == Script.RANDOM)))
 
         return as_text(episodes.each(write), SCRIPTED_BYTES)

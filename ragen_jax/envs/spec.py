@@ -74,7 +74,9 @@ class EnvSpec:
         def solve(key: PRNGKeyArray) -> Any:
             return self.device_env.solve(self.start("any", (key, jnp.int32(0))).state)
 
-        return not self.on_host and jax.eval_shape(solve, jax.random.key(0)) is not None
+        if self.on_host:
+            return self.host_env.traits.has_solver
+        return jax.eval_shape(solve, jax.random.key(0)) is not None
 
     @property
     def checks_reasoning(self) -> bool:

@@ -56,12 +56,12 @@ class EvalSet:
         return rate if self.spec.gives_verdict else None
 
     def solver_success(self) -> float | None:
-        """Of shortest solutions, planned anew each turn, under the same budget and slips."""
+        """Of the solver, which is asked anew each turn, under the same budget and slips."""
         envs = dataclasses.replace(self.envs, shows_solutions=True)
         return self._scripted_success(envs, Script.DEMONSTRATION) if self.spec.has_solver else None
 
     def solution_lengths(self) -> np.ndarray:
-        """Each episode's fewest actions to success; -1 without a solver."""
+        """Each episode's fewest actions to success; -1 without a solver. Not on the host."""
         return self.in_chunks(functools.partial(_solve, self.envs))
 
     def starts(self) -> list[tuple[str, str]]:

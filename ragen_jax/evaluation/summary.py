@@ -50,6 +50,7 @@ def comparison_lines(result: Result) -> Iterator[str]:
         yield "  solver         none for these levels"
     else:
         yield f"  solver         {solver:6.1%}"
+    if solver is not None and not evaluator.spec.on_host:  # whose solutions need not be shortest
         yield "  shortest solution  episodes  success"
         lengths = evaluator.solution_lengths()[[x.judged for x in result.episodes]]
         for length in np.unique(lengths[lengths >= 0]):

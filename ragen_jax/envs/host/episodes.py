@@ -172,6 +172,11 @@ class HostEpisode:
         shown = None if self.done else self._call("demonstrate", seed, count, at_random)
         return shown or ("", [])
 
+    def solve(self) -> tuple[str, list[str]]:
+        """As `demonstrate`, with the one action that the solver would take now."""
+        shown = None if self.done else self._call("solve", self.rng.getrandbits(32))
+        return shown or ("", [])
+
     def as_reply(self, reasoning: str, actions: list[str]) -> str:
         """The reply as it follows the forced opening tag."""
         thought = f"{reasoning}{END_THINK}{ANSWER}" * self.config.enable_think

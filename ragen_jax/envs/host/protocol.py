@@ -39,6 +39,7 @@ class Traits:
     task_count: int = 0
     notice: str = ""
     acts_at_random: bool = False
+    has_solver: bool = False
     gives_verdict: bool = False
     logged_info: tuple[str, ...] = ()
     shows_invalid: bool = False
@@ -85,6 +86,7 @@ class Player:
         found = {name: getattr(self._env, name, None) for name in vars(Traits())}
         given = {name: _as_trait(name, value) for name, value in found.items() if value is not None}
         given["acts_at_random"] = hasattr(self._env, "random_action")
+        given["has_solver"] = callable(getattr(self._env, "solver_action", None))
         finish = getattr(self._env, "finish", None)  # a game may have a move of that name
         given["finishes"] = callable(finish) and "messages" in inspect.signature(finish).parameters
         if "split" in inspect.signature(kind).parameters:
@@ -173,6 +175,13 @@ class Player:
         if self.traits.acts_at_random:
             return "", [str(self._env.random_action(rng)) for _ in range(count)]
         return "", rng.choices(self.traits.example_actions, k=count)
+
+    def solve(self, seed: int) -> tuple[str, list[str]]:
+        """The demonstration's reasoning, if there is one, with the solver's next action."""
+        if not isinstance(action := self._env.solver_action(), str):
+            raise TypeError(f"solver_action returned {action!r:.80}, and not text")
+        reasons = hasattr(self._env, "demonstrate")
+        return self.demonstrate(seed, 1, at_random=False)[0] if reasons else "", [action]
 
     def close(self) -> None:
         if hasattr(self._env, "close"):
