@@ -13,6 +13,7 @@ from ragen_jax.envs.host.gym import Gymnasium
 from ragen_jax.envs.host.lean.env import Lean
 from ragen_jax.envs.host.metamathqa import MetamathQA
 from ragen_jax.envs.host.questions.env import Questions
+from ragen_jax.envs.host.scienceworld.env import ScienceWorld
 from ragen_jax.envs.host.search.env import SearchQA
 from ragen_jax.envs.host.settings import full_settings
 from ragen_jax.envs.host.webshop.env import WebShop
@@ -33,6 +34,7 @@ TYPES: dict[str, type] = {
     "metamathqa": MetamathQA,
     "search": SearchQA,
     "webshop": WebShop,
+    "scienceworld": ScienceWorld,
     "deepcoder": DeepCoder,
     "lean": Lean,
     "gymnasium": Gymnasium,
@@ -62,6 +64,8 @@ TAGS: dict[str, dict[str, Any]] = {
     "MetamathQA": {"type": "metamathqa"},
     "SearchQA": {"type": "search"},
     "WebShop": {"type": "webshop"},
+    "ScienceWorld": {"type": "scienceworld"},
+    "ScienceWorldTest": {"type": "scienceworld", "val_split": "test"},
     "DeepCoder": {"type": "deepcoder"},
     "Lean": {"type": "lean"},
 }
