@@ -15,7 +15,7 @@ from py4j.protocol import Py4JError, Py4JJavaError
 from scienceworld.constants import JAR_PATH
 
 from ragen_jax.envs.host.scienceworld.pool import Address, Pool
-from ragen_jax.envs.host.scienceworld.variations import SPLITS, Variation
+from ragen_jax.envs.host.scienceworld.variations import Variation
 
 JARS = find_jar_path(), JAR_PATH  # the second has an older py4j, which knows no tokens
 _TRIES = 3  # JVMs that one call may lose
@@ -54,12 +54,7 @@ class Simulator:
 
     def templates_and_objects(self) -> tuple[list[str], list[str]]:
         """The forms of the actions, such as `open OBJ`, and the things in sight."""
-
-        def ask(link: _Link) -> tuple[list[str], list[str]]:
-            templates = link.strings(link.world.getPossibleActions())
-            return templates, link.strings(link.world.getPossibleObjects())
-
-        return self._call(ask)
+        return self._call(_Link.templates_and_objects)
 
     def gold_path(self, variation: Variation) -> list[str]:
         """The actions of ScienceWorld's own agent, from the start."""
@@ -78,8 +73,8 @@ class Simulator:
             with self._pool.turn(self._seat) as address, _without_logs():
                 try:
                     link = self._link_to(address)
-                    with link.own_globals():
-                        return function(link)
+                    link.restore_globals()
+                    return function(link)
                 except Py4JJavaError as error:
                     thrown = error.java_exception.toString()
                     raise RuntimeError(f"the simulator raised {thrown}") from None
@@ -94,10 +89,10 @@ class Simulator:
         self._disconnect()
         self._link = link = _Link(address, self._seat.number, self._seconds)
         if self._variation:
-            with link.own_globals():
-                link.load(self._variation, self._simplifications)
-                if any(link.step(action) != response for action, response in self._played):
-                    raise RuntimeError("its JVM was lost, and the episode differs in another")
+            link.restore_globals()
+            link.load(self._variation, self._simplifications)
+            if any(link.step(action) != response for action, response in self._played):
+                raise RuntimeError("its JVM was lost, and the episode differs in another")
         return link
 
     def _disconnect(self) -> None:
@@ -122,9 +117,8 @@ class _Link:
         )
         jvm = self.gateway.jvm
         self._new_world = jvm.scienceworld.runtime.pythonapi.PythonInterface
-        self._bindings = self.gateway.java_gateway_server.getGateway()
+        self._bindings = self.gateway.java_gateway_server.getGateway()  # py4j's names for objects
         self._bindings = self._kept("bindings", self._bindings)
-        self.world = self._kept("world", self._new_world())
 
         # All that a world keeps outside itself: a generator, a counter and the simplifications.
         self._random = self._kept("random", _singleton(jvm.scala.util, "Random"))
@@ -138,13 +132,14 @@ class _Link:
         self._in_force = self._kept("in force", in_force)
         self._simplifications = self._kept("own", jvm.scala.collection.mutable.ArrayBuffer())
 
-    @contextlib.contextmanager
-    def own_globals(self) -> Iterator[None]:
-        """Within, the JVM is as if this were its only world."""
+        self._spare_generator()
+        self.world = self._kept("world", self._new_world())
+
+    def restore_globals(self) -> None:
+        """Until the turn ends, the JVM is as if this were its only world."""
         self._generator_field.set(self._random, self._generator)
         getattr(self._counter, "count_$eq")(self._count)
         _copy(self._simplifications, self._in_force)
-        yield
 
     def load(self, variation: Variation, simplifications: str) -> None:
         if complaint := self.world.load(*variation, simplifications, False):
@@ -158,28 +153,38 @@ class _Link:
         return Response(text, round(100 * self.world.getScore()), self.world.getCompleted())
 
     def gold_path(self, variation: Variation, simplifications: str) -> list[str]:
-        """It is found by playing, so in a world and with a generator of its own."""
-        generator, world = self.gateway.jvm.java.util.Random(0), self._new_world()
-        self._generator_field.set(self._random, generator)
+        """It is found by playing, so in another world."""
+        self._spare_generator()
+        world = self._new_world()
         world.load(*variation, simplifications, True)
-        path = self.strings(world.getGoldActionSequence())
+        path = self._strings(world.getGoldActionSequence())
         self.gateway.detach(world)
-        self.gateway.detach(generator)
         return path
 
+    def templates_and_objects(self) -> tuple[list[str], list[str]]:
+        self._spare_generator()
+        templates = self._strings(self.world.getPossibleActions())
+        return templates, self._strings(self.world.getPossibleObjects())
+
     def variations(self, task: str, split: str) -> list[int]:
-        assert split in SPLITS
         getattr(self.world, "taskStr_$eq")(task)  # much quicker than loading each task
         numbers = self._kept("list", getattr(self.world, f"getVariations{split.title()}")())
         return json.loads(numbers.toString())
 
-    def strings(self, items: Any) -> list[str]:
+    def _spare_generator(self) -> None:
+        """Making a world and naming its objects both draw numbers, which must be no episode's."""
+        spare = self._kept("spare", self.gateway.jvm.java.util.Random(0))
+        self._generator_field.set(self._random, spare)
+
+    def _strings(self, items: Any) -> list[str]:
         """Of a Java list."""
         return self.gateway.jvm.java.lang.String.join("\n", self._kept("list", items)).splitlines()
 
     def _kept(self, name: str, value: Any) -> Any:
         """The object, under a name that the seat's next episode takes over, and so frees."""
-        self._bindings.putObject(name := f"seat {self._seat} {name}", value)
+        name = f"seat {self._seat} {name}"
+        self._bindings.deleteObject(name)  # or it would be returned, and so bound under a new name
+        self._bindings.putObject(name, value)
         self.gateway.detach(value)
         return JavaObject(name, value._gateway_client)
 
