@@ -6,7 +6,12 @@ from ragen_jax.models.architecture import Architecture
 def _qwen(vocab: int, width: int, layers: int, heads: int, kv_heads: int, mlp: int) -> Architecture:
     sizes = vocab, width, layers, heads, kv_heads, width // heads, mlp
     return Architecture(
-        *sizes, rope_theta=1e6, tied_head=width <= 2048, qkv_bias=True, family="qwen2"
+        *sizes,
+        rope_theta=1e6,
+        tied_head=width <= 2048,
+        qkv_bias=True,
+        family="qwen2",
+        positions=32_768,
     )
 
 
