@@ -16,7 +16,7 @@ from ragen_jax.errors import InputError
 from tests.cli.small_run import assert_refused, records
 
 needs_java = pytest.mark.skipif(not shutil.which("java"), reason="Java is missing")
-# Of eight topics. The others' gold paths take longer to find.
+# Of seven topics. The others' gold paths take longer to find and play.
 TASKS = "1-2,2-1,3-1,3-3,4-1,4-2,4-3,6-1,6-2,7-1,7-3,8-2"
 
 
@@ -48,20 +48,21 @@ def stock():
 @pytest.mark.full
 def test_gold_paths_score_100_through_the_episode_loop():
     own = {"envs.ScienceWorld.tasks": TASKS, "envs.ScienceWorld.val_variations": 1}
+    own |= {"envs.ScienceWorld.jvms": 1}
     config = ragen_jax.load_config("scienceworld:qwen2.5-1.5b", own)
     metrics, episodes = ragen_jax.evaluate(config, agent="solver")
     assert len({episode["messages"][1]["content"] for episode in episodes}) == 12
     assert metrics["ScienceWorld/score"] == 100 and metrics["ScienceWorld/success"] == 1
     assert metrics["ScienceWorld/env_failed"] == 0
-    assert metrics["ScienceWorld/total_reward"] == pytest.approx(1)
+    assert metrics["ScienceWorld/reward"] == pytest.approx(1)
 
 
 @needs_java
 @pytest.mark.full
 def test_an_episode_is_as_the_packages_wrapper_plays_it(env, stock):
     stock.load("chemistry-mix-paint-secondary-color", 20, "", generateGoldPath=True)
-    first, info = stock.reset()
-    assert env.load("6-2 20") == f"{info['taskDesc'].partition(chr(10))[2]}\n{first}"
+    first = stock.reset()[0]
+    assert env.load("6-2 20") == f"{stock.get_task_description()}\n{first}"
     paid, done = 0.0, False
     for action in stock.get_gold_action_sequence():
         env.random_action(random.Random(0))  # neither question may disturb the world
@@ -113,6 +114,18 @@ def test_a_wrong_focus_loses_the_score_and_nonsense_is_invalid(env):
     _, reward, done, info = env.step("focus on air")
     assert (reward, done) == (-gained / 100, True)
     assert info == {"success": False, "action_is_valid": True, "score": 0, "best_score": gained}
+
+
+@needs_java
+@pytest.mark.full
+def test_score_takes_a_level(capsys):
+    moves = "look around", "focus on air"
+    replies = [f"<think></think><answer>{move}</answer>" for move in moves]
+    Path("in.jsonl").write_text(json.dumps({"level": "find-plant 0", "responses": replies}))
+    flags = "--config=scienceworld", "--config.envs.ScienceWorld.jvms=1"
+    assert main(["score", *flags, "--input=in.jsonl"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["num_turns"], result["score"], result["success"]) == (2, 0, False)
 
 
 @needs_java
@@ -181,7 +194,6 @@ def test_smollm2_makes_an_update():
     flags = [f"--config.{name}={value}" for name, value in own.items()]
     assert main(["train", "--config=scienceworld:smollm2-135m", "--workdir=run", *flags]) == 0
     step = records(Path("run"))[-1]
-    print(json.dumps(step))
-    assert step["train/grad_norm"] > 0 and step["train/action_is_valid"] > 0
+    assert step["train/grad_norm"] > 0 and step["train/reward_std"] > 0
     assert step["train/env_failed"] == step["train/too_long"] == 0
-    assert 0 <= step["val/ScienceWorld/score"] <= 100
+    assert step["train/updates"] == 1 and step["train/skipped"] == 0
