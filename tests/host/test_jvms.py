@@ -68,13 +68,18 @@ def jvms_under(process):
     return {x for x in psutil.Process(process).children(recursive=True) if x.name() == "java"}
 
 
+def played(world, actions):
+    """With the next object's id, since two objects with one id would be equal."""
+    return [(world.step(action), world._link._count) for action in actions]
+
+
 def test_worlds_that_share_a_jvm_and_lose_it_are_as_each_alone(pool):
     simpler = zip(PLAYS, ("easy", "teleportAction"), strict=True)
     worlds = {variation: Simulator(pool, own, 600) for variation, own in simpler}
     alone, shared = {}, {variation: [] for variation in PLAYS}
     for variation, world in worlds.items():
         world.load(variation)
-        alone[variation] = list(map(world.step, PLAYS[variation]))
+        alone[variation] = played(world, PLAYS[variation])
     for variation, world in worlds.items():
         world.load(variation)
     for turn in range(max(map(len, PLAYS.values()))):
@@ -84,7 +89,7 @@ def test_worlds_that_share_a_jvm_and_lose_it_are_as_each_alone(pool):
         if turn == 6:
             os.kill(lost := address_of(pool).process, signal.SIGKILL)
         for variation, world in worlds.items():
-            shared[variation] += map(world.step, PLAYS[variation][turn : turn + 1])
+            shared[variation] += played(world, PLAYS[variation][turn : turn + 1])
     assert shared == alone and address_of(pool).process != lost
     for world in worlds.values():
         world.close()

@@ -44,7 +44,9 @@ def check_simplifications(names: Sequence[str], tasks: Sequence[str] = ()) -> No
         if name not in SIMPLIFICATIONS:
             raise unknown("simplification", name, SIMPLIFICATIONS)
     if "easy" in names and len(names) > 1:
-        raise InputError("the simplification easy must stand alone, or the simulator ignores it.")
+        raise InputError(
+            "the simplification easy must stand alone, since it is a set of the others."
+        )
     for task in tasks if "noElectricalAction" in names else ():
         if task.startswith(_ELECTRICAL):
             raise InputError(
