@@ -43,6 +43,11 @@ class ScienceWorld:
     logged_info = ("score", "best_score")
     reward_places = 2
 
+    _actions: list[str]  # of this episode, the invalid ones too
+    _gold: list[str] | None  # found when the solver is first asked
+    _score: int
+    _best: int
+
     def __init__(
         self,
         tasks: str = "",
@@ -144,8 +149,7 @@ class ScienceWorld:
 
     def _begin(self, variation: Variation) -> str:
         self._variation, self._task = variation, self._simulator.load(variation)
-        self._actions: list[str] = []
-        self._gold: list[str] | None = None
+        self._actions, self._gold = [], None
         self._score = self._best = 0
         return self._shown(self._simulator.step("look around").text)  # as the package's reset does
 
