@@ -76,9 +76,11 @@ $(PLAN)/.installed: requirements.txt
 	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
+# ALFWorld's planner is compiled, by a script that calls `python`.
 # The last two packages are installed for the vocabulary files that they carry, and never imported.
 .venv/.full: .venv/.dev
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) "peft>=0.18" trl==1.21.0 "playwright>=1.50" nbclient ipykernel matplotlib
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) "alfworld>=0.4.2" "textworld[pddl]>=1.8"
 	$(INSTALL) --no-deps llama-models==0.3.0 dashscope==2.0.2
 	touch $@

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ragen_jax.envs import settings as of_games
+from ragen_jax.envs.host.alfworld.env import Alfworld
 from ragen_jax.envs.host.deepcoder.env import DeepCoder
 from ragen_jax.envs.host.environment import HostEnvironment
 from ragen_jax.envs.host.gym import Gymnasium
@@ -16,6 +17,7 @@ from ragen_jax.envs.host.questions.env import Questions
 from ragen_jax.envs.host.scienceworld.env import ScienceWorld
 from ragen_jax.envs.host.search.env import SearchQA
 from ragen_jax.envs.host.settings import full_settings
+from ragen_jax.envs.host.textworld.env import TextWorld
 from ragen_jax.envs.host.webshop.env import WebShop
 from ragen_jax.envs.own import check_class, load_class
 from ragen_jax.envs.settings import UNSEEN_ARMS, Settings
@@ -35,6 +37,8 @@ TYPES: dict[str, type] = {
     "search": SearchQA,
     "webshop": WebShop,
     "scienceworld": ScienceWorld,
+    "alfworld": Alfworld,
+    "textworld": TextWorld,
     "deepcoder": DeepCoder,
     "lean": Lean,
     "gymnasium": Gymnasium,
@@ -66,6 +70,9 @@ TAGS: dict[str, dict[str, Any]] = {
     "WebShop": {"type": "webshop"},
     "ScienceWorld": {"type": "scienceworld"},
     "ScienceWorldTest": {"type": "scienceworld", "val_split": "test"},
+    "Alfworld": {"type": "alfworld"},
+    "AlfworldOOD": {"type": "alfworld", "val_split": "valid_unseen"},
+    "TextWorld": {"type": "textworld"},
     "DeepCoder": {"type": "deepcoder"},
     "Lean": {"type": "lean"},
 }

@@ -75,6 +75,8 @@ custom_envs.Bandit.env_config.lo_arm_name=Ox custom_envs.Bandit.env_config.hi_ar
 {SEARCH}.max_search_results=3 {SEARCH}.max_total_chars=99 -> envs.SearchQA.max_characters 99; envs.SearchQA.passages 3
 custom_envs.MetamathQA.env_config.dataset_path=a/b -> envs.MetamathQA.data 'a/b'
 custom_envs.WebShop.env_config.file_path=a custom_envs.WebShop.env_config.attr_path=b -> envs.WebShop.data 'a'; envs.WebShop.instructions 'b'
+custom_envs.Alfworld.env_config.score=1 -> envs.Alfworld.score 1.0
+custom_envs.Alfworld.env_config.eval_dataset=eval_out_of_distribution -> envs.Alfworld.val_split 'valid_unseen'
 {A}.entropy_coeff=0 -> algorithm.entropy_coef 0.0
 {A}.use_kl_loss=True -> algorithm.kl_coef 0.001
 {A}.use_kl_loss=True {A}.kl_loss_coef=0.1 -> algorithm.kl_coef 0.1

@@ -36,6 +36,7 @@ DIRECT = {
     "env_config.max_total_chars": "max_characters",
     "env_config.retrieval_server_url": "retrieval_server_url",
     "env_config.retrieval_timeout": "time_limit",
+    "env_config.score": "score",
 }
 # In this order, since each may build on what came before.
 DERIVED = {
@@ -46,6 +47,7 @@ DERIVED = {
     "env_config.is_slippery": "success_rate",
     "env_config.grid_lookup": "symbols",
     "env_config.grid_vocab": "meanings",
+    "env_config.eval_dataset": "val_split",
 }
 _PLAIN_BOARD = "the board is shown plain, without conflicts or the numbers that fit"
 # Without effect: the types that have the key, and what differs here.
@@ -57,6 +59,7 @@ IDLE = {
     "env_config.show_valid_numbers": (("sudoku",), _PLAIN_BOARD),
     "env_config.dataset": (("webshop",), "file_path and attr_path name the shop's files"),
     "env_config.dataset_name": (("search",), "train_path names the questions"),
+    "env_config.config_file": (("alfworld",), "the tag's data and task_types choose the games"),
 }
 # Accepted at one value. For any other, the reason.
 FIXED = {
@@ -65,6 +68,7 @@ FIXED = {
 }
 
 _ARMS = {"train": TRAINING_ARMS, "val": UNSEEN_ARMS, "test": UNSEEN_ARMS}
+_VAL_SPLITS = {"eval_in_distribution": "valid_seen", "eval_out_of_distribution": "valid_unseen"}
 _LOOKUP_ORDER = {"sokoban": range(7), "frozen_lake": (1, 2, 3, 0, 4, 5)}  # of each of our symbols
 
 
@@ -151,6 +155,10 @@ def _derive(key: str, name: str, env: dict[str, Any], value: Any) -> Any:
     if key.endswith("arm_name"):  # RAGEN 1 has one pair
         safe, _, risky = env[name].rpartition(", ")[2].partition("/")
         return f"{value}/{risky}" if "lo_arm" in key else f"{safe}/{value}"
+    if name == "val_split":
+        if str(value) not in _VAL_SPLITS:
+            raise ValueError(" or ".join(_VAL_SPLITS))
+        return _VAL_SPLITS[value]
     if name == "arms":
         if str(value) not in _ARMS:
             raise ValueError(f"one of {', '.join(_ARMS)}")

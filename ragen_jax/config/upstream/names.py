@@ -37,6 +37,13 @@ NAMES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "_6_webshop": ("webshop", {}),
     "_7_lean": ("lean", {}),
+    "_9_alfworld": (
+        "alfworld",
+        {"algorithm.estimator": "gae", "algorithm.kl_coef": 0.01, "algorithm.kl_estimator": "k3"}
+        | {"train.groups": 16, "train.group_size": 8, "train.minibatch": 32, "train.steps": 150}
+        | {"eval.tags": "Alfworld", "eval.groups": 128, "eval.temperature": 0.4}
+        | {"rollout.window": 3, "rollout.max_context": 2560},
+    ),
     "_8_sudoku": (
         "sudoku",
         {
@@ -73,7 +80,6 @@ NOT_YET = {
     for what, names in {
         "2048": ("_9_2048", "game_2048"),
         "the Rubik's cube": ("_10_rubikscube", "rubikscube"),
-        "ALFWorld": ("_9_alfworld", "alfworld", "Alfworld", "AlfworldOOD"),
     }.items()
     for name in names
 }
@@ -85,4 +91,6 @@ def named_config(name: str, builtin: bool) -> ConfigDict:
     config, _ = load_python_config(f"{preset}:{'builtin' if builtin else 'qwen2.5-3b'}")
     if name == "_8_sudoku" and not builtin:
         changes = changes | {"rollout.max_context": 3600}
+    if name == "_9_alfworld" and not builtin:
+        changes = changes | {"model.path": "Qwen/Qwen2.5-1.5B-Instruct"}
     return apply(config, _COMMON | changes, f"{NAME} {name}")
