@@ -24,7 +24,7 @@ TUNED = {
     "smollm2-135m": {
         "filter.include_zero": False,
         "rollout.max_turns": 8,
-        "rollout.max_context": 1024,
+        "rollout.max_context": 1536,
     },
 }
 

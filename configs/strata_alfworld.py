@@ -33,7 +33,7 @@ TUNED = {
         "model.remat": "full",
         "rollout.max_turns": 8,
         "rollout.max_reply": 32,
-        "rollout.max_context": 1024,
+        "rollout.max_context": 1536,
         "train.minibatch": 16,
         "train.micro_batch": 1,
         "eval.groups": 8,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -136,15 +137,20 @@ def test_an_action_that_is_not_listed_is_answered_and_uses_the_budget():
 
 
 @pytest.mark.full
-def test_the_solver_plans_anew_after_a_detour():
-    env = Alfworld(task_types="heat", score=1.0)
-    assert env.solver_action() == "go to fridge 1"
-    for action in APPLE:
-        env.step(action)
-    for _ in range(12):
-        if (result := env.step(env.solver_action()))[2]:
-            break
-    assert result[1:3] == (1, True)
+def test_the_solver_wins_from_wherever_random_play_leaves_off():
+    env, rng, carrying = Alfworld(score=1.0), random.Random(0), 0
+    for seed in range(2 * env.task_count):
+        shown, done = env.reset(seed), False
+        for _ in range(30):
+            if not done:
+                shown, reward, done, _ = env.step(env.random_action(rng))
+        carrying += "move " in shown
+        for _ in range(12):
+            if not done:
+                _, reward, done, info = env.step(env.solver_action())
+                assert info["action_is_effective"]
+        assert (reward, done) == (1, True)
+    assert carrying >= 3
 
 
 @pytest.mark.full
@@ -203,7 +209,10 @@ def write_game(folder, task_type="pick_and_place_simple", **changes):
     Path(folder).mkdir(parents=True)
     game = {"pddl_domain": "", "pddl_problem": "", "grammar": "", "solvable": True} | changes
     Path(folder, "game.tw-pddl").write_text(json.dumps(game))
-    Path(folder, "traj_data.json").write_text(json.dumps({"task_type": task_type}))
+    targets = {"object_target": "Egg", "parent_target": "Safe", "toggle_target": "DeskLamp"}
+    Path(folder, "traj_data.json").write_text(
+        json.dumps({"task_type": task_type, "pddl_params": targets})
+    )
 
 
 def test_which_folders_are_games():

@@ -9,6 +9,7 @@ from typing import Any
 from ragen_jax.envs.host.alfworld import games
 from ragen_jax.envs.host.alfworld.games import TASK_TYPES, VAL_SPLITS, Game
 from ragen_jax.envs.host.alfworld.smoke import write_smoke_games
+from ragen_jax.envs.host.alfworld.solver import Room, next_action
 from ragen_jax.envs.host.tasks import Result, require
 from ragen_jax.envs.host.text_game import TextGame
 from ragen_jax.errors import InputError, first_line, needs_extra
@@ -54,7 +55,7 @@ class Alfworld(TextGame):
         self.games = games.find_games(self._root, folder, _listed(task_types))
         self.task_count, self.return_range, self._score = len(self.games), (0.0, score), score
         self._engine = AlfredDemangler(PddlEnv(EnvInfos(won=True, admissible_commands=True)))
-        self.reset(0)  # a fault shows now, and no episode imports the planner again
+        self.reset(0)  # a fault shows now, and no episode has modules left to import
 
     @staticmethod
     def check_settings(val_split: str, task_types: str, score: float, **_: object) -> None:
@@ -78,35 +79,34 @@ class Alfworld(TextGame):
     def step(self, action: str) -> Result:
         """As upstream, any text goes to the game and uses up an action."""
         is_listed = action in self._state["admissible_commands"]
-        self._advance(self._engine.step(action)[0], action)
+        self._state = self._engine.step(action)[0]
         won = bool(self._state["won"])
         info = {"success": won, "action_is_effective": is_listed}
         return self._observation(self._state["feedback"]), self._score * won, won, info
 
     def finish(self, messages: list[Message]) -> tuple[float, dict[str, Any]]:
         """Here and not in `step`, or an episode without one readable reply would not count."""
-        return 0.0, {f"success_{self._task_type}": float(self._state["won"])}
+        return 0.0, {f"success_{self._game.task_type}": float(self._state["won"])}
+
+    def solver_action(self) -> str:
+        """Listing facts slows a step, so it is on for one empty command, which changes nothing."""
+        wanted = self._engine.unwrapped.request_infos
+        wanted.facts = True
+        facts = self._engine.step("")[0]["facts"]
+        wanted.facts = False
+        return next_action(self._game, Room(facts))
 
     def _start(self, game: Game) -> str:
         try:
             self._engine.load(str(game.file))
             state = self._engine.reset()
-        except (Exception, SystemExit) as error:  # the planner's parser exits
+        except (Exception, SystemExit) as error:  # the PDDL parser may exit
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise InputError(f"{game.file} cannot be played ({cause}).") from error
         if not (intro := _INTRO.fullmatch(state["feedback"].strip())):
             raise InputError(f"{game.file} does not begin by saying what the task is.")
-        self._task_type = game.task_type
-        self._begin(state, intro["task"])
+        self._game, self._state, self._task = game, state, intro["task"]
         return self._observation(intro["room"])
-
-    def _solution(self) -> list[str]:
-        """Planning is slow, so it is on for one empty command only, which changes nothing."""
-        wanted = self._engine.unwrapped.request_infos
-        wanted.policy_commands = True
-        plan = self._engine.step("")[0]["policy_commands"]
-        wanted.policy_commands = False
-        return plan
 
 
 def _listed(task_types: str) -> list[str]:

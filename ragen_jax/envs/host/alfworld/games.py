@@ -27,6 +27,8 @@ _TEXTS = ("pddl_domain", "pddl_problem", "grammar")
 class Game(NamedTuple):
     file: Path
     task_type: str  # the short name
+    thing: str  # the kind that the task is about, in lower case
+    target: str  # the kind of receptacle, or of lamp
 
 
 def splits_folder(data: str) -> Path:
@@ -60,8 +62,15 @@ def read_game(root: Path, folder: Path) -> Game | None:
     if not (content := read_json(file)).get("solvable"):
         return None
     for key in _TEXTS:
-        if not isinstance(content.get(key), str):
-            raise InputError(f"{file} has no text under {key!r}, so it is no game.")
-    if not isinstance(task_type := read_json(about).get("task_type"), str):
-        raise InputError(f"{about} has no text under 'task_type'.")
-    return Game(file, TASK_TYPES[task_type]) if task_type in TASK_TYPES else None
+        _text(file, content, key)
+    if not (task_type := TASK_TYPES.get(_text(about, task := read_json(about), "task_type"))):
+        return None
+    keys = "object_target", "toggle_target" if task_type == "look" else "parent_target"
+    thing, target = (_text(about, task.get("pddl_params"), key).lower() for key in keys)
+    return Game(file, task_type, thing, target)
+
+
+def _text(file: Path, content: object, key: str) -> str:
+    if not isinstance(content, dict) or not isinstance(text := content.get(key), str):
+        raise InputError(f"{file} has no text under {key!r}, which every game of ALFWorld has.")
+    return text

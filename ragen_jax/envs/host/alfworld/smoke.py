@@ -9,29 +9,29 @@ from ragen_jax.envs.host.alfworld.games import GAME_FILE, TASK_FILE, TASK_TYPES
 from ragen_jax.files import write_text
 from ragen_jax.reading import MB, read_text
 
-Room = dict[str, tuple[str, ...]]  # each receptacle, with what it holds
+Layout = dict[str, tuple[str, ...]]  # each receptacle, with what it holds
 
-_KITCHEN: Room = {
+_KITCHEN: Layout = {
     "Cabinet": ("Plate",),
     "CounterTop": ("Apple", "Mug"),
     "Fridge": ("Egg",),
     "Microwave": (),
     "SinkBasin": (),
 }
-_STUDY: Room = {"Desk": ("DeskLamp", "Pen"), "Drawer": ("Pen", "Watch"), "Shelf": ("Book",)}
-_PANTRY: Room = {
+_STUDY: Layout = {"Desk": ("DeskLamp", "Pen"), "Drawer": ("Pen", "Watch"), "Shelf": ("Book",)}
+_PANTRY: Layout = {
     "DiningTable": ("Bowl", "Tomato"),
     "Fridge": (),
     "Microwave": (),
     "Shelf": ("Potato",),
     "SinkBasin": (),
 }
-_LOUNGE: Room = {"Safe": ("KeyChain",), "SideTable": ("DeskLamp",), "Sofa": ("Pillow",)}
+_LOUNGE: Layout = {"Safe": ("KeyChain",), "SideTable": ("DeskLamp",), "Sofa": ("Pillow",)}
 
 
 class Task(NamedTuple):
     task_type: str
-    room: Room
+    room: Layout
     thing: str
     target: str  # a receptacle, or the lamp
 
@@ -96,9 +96,14 @@ def write_smoke_games(root: Path) -> Path:
                 "pddl_problem": _problem(task),
                 "solvable": True,
             }
+            role = "toggle_target" if task.task_type == "look" else "parent_target"
+            about = {
+                "task_type": long_names[task.task_type],
+                "pddl_params": {"object_target": task.thing, role: task.target},
+            }
             folder = root / split / task.task_type
             write_text(folder / GAME_FILE, json.dumps(game))
-            write_text(folder / TASK_FILE, json.dumps({"task_type": long_names[task.task_type]}))
+            write_text(folder / TASK_FILE, json.dumps(about))
     return root
 
 
@@ -115,7 +120,7 @@ def _problem(task: Task) -> str:
     )
 
 
-def _objects(room: Room) -> Iterator[str]:
+def _objects(room: Layout) -> Iterator[str]:
     yield "agent1 - agent middle - location"
     yield from (f"{kind}Type - rtype" for kind in sorted({*room, *_DOMAINS_RECEPTACLES}))
     yield from (f"{kind}Type - otype" for kind in sorted({*_kinds(room), *_DOMAINS_THINGS}))
@@ -124,7 +129,7 @@ def _objects(room: Room) -> Iterator[str]:
         yield from (f"{_thing(kind, place)} - object" for kind in things)
 
 
-def _facts(room: Room) -> Iterator[str]:
+def _facts(room: Layout) -> Iterator[str]:
     yield "atLocation agent1 middle"
     for place, things in room.items():
         receptacle = _receptacle(place)
@@ -143,7 +148,7 @@ def _facts(room: Room) -> Iterator[str]:
                 yield from (f"{trait} {thing}" for trait in ("cleanable", "heatable", "coolable"))
 
 
-def _kinds(room: Room) -> list[str]:
+def _kinds(room: Layout) -> list[str]:
     return sorted({kind for things in room.values() for kind in things})
 
 

@@ -22,6 +22,9 @@ class TextWorld(TextGame):
     reward_places = 2
     time_limit = 300.0  # a reset may have to compile its game
 
+    _plan: list[str]
+    _score: int
+
     def __init__(
         self,
         family: str = "cooking",
@@ -57,11 +60,18 @@ class TextWorld(TextGame):
         if (command := listed.get(action.lower())) is None:
             return self._observation(NOT_LISTED), 0.0, False, {"action_is_effective": False}
         state, score, done = self._engine.step(command)
-        self._advance(state, command)
+        self._state, self._plan = state, self._plan[1:] if self._plan[:1] == [command] else []
         self._commands.append(command)
         gain, self._score = (score - self._score) / state["max_score"], score
         info = {"success": state["won"], "action_is_effective": True}
         return self._observation(_tidied(state["feedback"])), gain, done, info
+
+    def solver_action(self) -> str:
+        """The game's walkthrough for as long as it is followed, and then TextWorld's own plan."""
+        while self._plan and self._plan[0] not in self._state["admissible_commands"]:
+            del self._plan[0]  # a cooking walkthrough opens the fridge for each thing in it
+        self._plan = self._plan or self._planned()
+        return self._plan[0] if self._plan else ""
 
     def _start(self, split: str, number: int) -> str:
         import textworld
@@ -72,12 +82,12 @@ class TextWorld(TextGame):
         self._engine.seed(1)  # or the interpreter takes the time
         state = self._engine.reset()
         self._commands, self._score = list[str](), 0
-        self._begin(state, state["objective"] or "Find out what there is to do.")
+        self._state, self._task = state, state["objective"] or "Find out what there is to do."
         self._plan = list(state["game"].walkthrough or ())
         return self._observation(_tidied(state["description"]))
 
-    def _solution(self) -> list[str]:
-        """Off the walkthrough. Tracking a plan slows each step, so a second engine does it."""
+    def _planned(self) -> list[str]:
+        """Tracking a plan slows each step, so a second engine does it."""
         import textworld
 
         wanted = textworld.EnvInfos(policy_commands=True)
