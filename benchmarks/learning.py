@@ -34,12 +34,15 @@ def train(flags: list[str], workdir: Path, seed: int) -> dict[str, float]:
 
     first, *steps = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
     result = {"minutes": minutes, "peak_gb": peak_bytes / 1e9}
+    result["cpu_minutes"] = (usage.ru_utime + usage.ru_stime) / 60
     for alarm in ("echo_trap", "template_collapse"):
         result[f"{alarm}_steps"] = sum(step[f"alarm/{alarm}"] for step in steps)
     for tag in (name.split("/")[1] for name in first if name.endswith("/success")):
         result[f"{tag}/valid_before"] = first[f"val/{tag}/action_is_valid"]
         result[f"{tag}/before"] = first[f"val/{tag}/success"]
         result[f"{tag}/after"] = steps[-1][f"val/{tag}/success"]
+        if (score := f"val/{tag}/final_score") in first:
+            result |= {f"{tag}/score_before": first[score], f"{tag}/score_after": steps[-1][score]}
     return {name: round(value, 4) for name, value in result.items()}
 
 

@@ -6,6 +6,8 @@ AGGREGATIONS = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum")
 GRADIENT_BUCKETS = 6  # of groups, by the spread of their returns
 KL_ESTIMATORS = ("k1", "k2", "k3")
 
+SCORE = "final_score"  # an environment's measure of this name is shown beside its success
+
 FILTER_STRATEGIES = ("top_k", "top_k_abs", "top_p", "min_p")
 FILTER_TYPES = ("largest", "smallest")
 TOP_P_MODES = ("linear", "softmax")

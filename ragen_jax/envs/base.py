@@ -56,6 +56,7 @@ class Environment(Settings, ABC, Generic[State]):
     splits_content: ClassVar[bool] = True  # False: validation draws what training draws
     action_capacity: ClassVar[int] = 32  # bytes of an action that `step` gets to see
     reward_places: ClassVar[int] = 1  # decimals of the reward that a message shows
+    reward_digits: ClassVar[int] = 3  # and the most digits before the point
     example_actions: ClassVar[tuple[str, ...]] = ("action",)
 
     @property
@@ -118,6 +119,10 @@ class Environment(Settings, ABC, Generic[State]):
     def ground(self, state: State, reasoning: Text) -> Grounding | None:
         """Checks what the reasoning says about the state. None if the environment cannot."""
         return None
+
+    def measures(self, state: State) -> dict[str, Float[Array, ""]]:
+        """Figures of an episode that ends in this state, whose means are logged by these names."""
+        return {}
 
     def find_levels(self, text: str, source: str) -> Iterator[Drawing]:
         """The levels drawn in a file's text."""

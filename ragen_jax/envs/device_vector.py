@@ -89,7 +89,13 @@ class DeviceVectorEnv(VectorEnv[EpisodeState]):
         return np.asarray(episodes.state_hash)
 
     def outcomes(self, episodes: EpisodeState) -> Outcomes:
-        return Outcomes(episodes.success, episodes.num_actions, episodes.split_fallback)
+        plain = Outcomes(episodes.success, episodes.num_actions, episodes.split_fallback)
+        found = [(jax.vmap(env.measures)(x.state), x.done) for env, x in self._by_spec(episodes)]
+        measures = {  # NaN in the rows of a tag that lacks the figure
+            name: jnp.concatenate([own.get(name, jnp.full(len(x), jnp.nan)) for own, x in found])
+            for name in sorted({name for own, _ in found for name in own})
+        }
+        return plain._replace(measures=measures or None)
 
     def scripted(self, script: ArrayLike, episodes: EpisodeState, keys: PRNGKeyArray) -> Text:
         if self.shows_solutions:

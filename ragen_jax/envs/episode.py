@@ -86,7 +86,7 @@ def message(env: Environment, config: EpisodeConfig, episode: EpisodeState) -> T
         return env.render(episode.state)
     left = env.max_actions - episode.num_actions
     left = jnp.clip(config.most_left(env, episode.num_turns), 0, left)
-    reward = join(REWARD, decimal(episode.last_reward, env.reward_places), "\n")
+    reward = join(REWARD, decimal(episode.last_reward, env.reward_places, env.reward_digits), "\n")
     return join(
         when(episode.last_invalid, literal(INVALID_WARNING)),
         when(episode.num_turns > 0, reward),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 
 import jax
@@ -50,15 +51,21 @@ class EvalSet:
 
     def random_success(self) -> float | None:
         """Of random actions on the same levels; None if the environment has no such figure."""
-        if not self.spec.acts_at_random:
-            return None
-        rate = self._scripted_success(self.envs, Script.RANDOM)
+        rate = self._random_means[0]
         return rate if self.spec.gives_verdict else None
+
+    def random_score(self) -> float | None:
+        """The same for the mean score."""
+        return self._random_means[1]
+
+    @functools.cached_property
+    def _random_means(self) -> tuple[float | None, float | None]:
+        return self._means(self.envs, Script.RANDOM) if self.spec.acts_at_random else (None, None)
 
     def solver_success(self) -> float | None:
         """Of the solver, which is asked anew each turn, under the same budget and slips."""
         envs = dataclasses.replace(self.envs, shows_solutions=True)
-        return self._scripted_success(envs, Script.DEMONSTRATION) if self.spec.has_solver else None
+        return self._means(envs, Script.DEMONSTRATION)[0] if self.spec.has_solver else None
 
     def solution_lengths(self) -> np.ndarray:
         """Each episode's fewest actions to success; -1 without a solver. Not on the host."""
@@ -83,8 +90,11 @@ class EvalSet:
             tick(min(envs.groups, self.groups - first) * envs.group_size)
         return jax.tree.map(lambda *x: np.concatenate(x)[: self.episodes], *chunks)
 
-    def _scripted_success(self, envs: VectorEnv, script: Script) -> float:
-        return float(self.in_chunks(lambda *at: play_script(envs, script, *at).success).mean())
+    def _means(self, envs: VectorEnv, script: Script) -> tuple[float, float | None]:
+        """A script's success, and its score if the game keeps one."""
+        ending = operator.attrgetter("success", "scores")
+        success, scores = self.in_chunks(lambda *at: ending(play_script(envs, script, *at)))
+        return float(success.mean()), None if scores is None else float(scores.mean())
 
 
 def build_eval_sets(config: ConfigDict, split: str = "val", shards: int = 1) -> list[EvalSet]:

@@ -8,6 +8,7 @@ import numpy as np
 from ragen_jax.envs.episode import is_for_validation
 from ragen_jax.evaluation import metrics
 from ragen_jax.evaluation.evaluator import Result
+from ragen_jax.names import SCORE
 
 LOSSES = {
     "env_failed": "the episodes are left out, since the environment failed.",
@@ -46,6 +47,8 @@ def comparison_lines(result: Result) -> Iterator[str]:
     yield f"  agent          {success.mean():6.1%}   95% interval {low:.1%} to {high:.1%}"
     if (random := evaluator.random_success()) is not None:
         yield f"  random policy  {random:6.1%}"
+    if SCORE in found and (score := evaluator.random_score()) is not None:
+        yield f"  mean score     {found[SCORE]:.1f}, and the random policy's {score:.1f}"
     if (solver := evaluator.solver_success()) is None:
         yield "  solver         none for these levels"
     else:

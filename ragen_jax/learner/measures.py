@@ -86,7 +86,7 @@ def _describe(trajectories: Trajectories) -> Metrics:
     turns, played, counted = trajectories.turns, trajectories.played, trajectories.counted
     count, facts, failed = jnp.maximum(played.sum(), 1), turns.grounding, trajectories.failed
     tokens = trajectories.dialogue.replies.length.sum()
-    measures = trajectories.measures or {"success": trajectories.success}
+    measures = {"success": trajectories.success} | (trajectories.measures or {})
     return {
         **{name: x.mean(where=counted & ~jnp.isnan(x)) for name, x in measures.items()},
         "reward": mean(trajectories.returns, counted),

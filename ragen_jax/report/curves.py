@@ -13,6 +13,7 @@ from ragen_jax.config.stored import upgraded
 from ragen_jax.diagnostics.cross_scoring import SAMPLES
 from ragen_jax.diagnostics.information import REGIMES
 from ragen_jax.envs.host.secrets import shareable
+from ragen_jax.names import SCORE
 from ragen_jax.report.sources import distinct_names
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.logs import Record, by_tag, comparable, read_metrics
@@ -109,6 +110,7 @@ def _series(records: Sequence[Record]) -> dict[str, list[tuple[int, float]]]:
             rates, rewards = by_tag(record, "success"), by_tag(record, "reward")
             plotted |= {f"val/{tag}/success": x for tag, x in rates.items()}
             plotted |= {f"val/{tag}/reward": x for tag, x in rewards.items() if tag not in judged}
+            plotted |= {f"val/{tag}/score": x for tag, x in by_tag(record, SCORE).items()}
         for name, value in (plotted | _collapse(record, sample)).items():
             if _is_finite(value):
                 series.setdefault(name, []).append((record["step"], float(f"{value:.5g}")))

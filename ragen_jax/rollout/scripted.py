@@ -9,6 +9,7 @@ from jaxtyping import Array, Key
 
 from ragen_jax.envs.episode import TurnResult
 from ragen_jax.envs.vector import Reply, VectorEnv
+from ragen_jax.names import SCORE
 from ragen_jax.rollout.episodes import Keys, one_program_if_possible, run_episodes
 from ragen_jax.rollout.trajectories import Transcripts
 from ragen_jax.sharding import PyTree
@@ -53,8 +54,9 @@ class ScriptedAgent:
 
     def finish(self, state: tuple, records: tuple, episodes: Any, keys: Keys) -> Transcripts:
         (last_messages, plans), (messages, replies, notes, actions) = state, records
-        success, extras = self.envs.outcomes(episodes).success, self.extras(plans, notes)
-        return Transcripts(messages, replies, actions, success, last_messages, extras)
+        outcomes, extras = self.envs.outcomes(episodes), self.extras(plans, notes)
+        success, scores = outcomes.success, (outcomes.measures or {}).get(SCORE)
+        return Transcripts(messages, replies, actions, success, last_messages, extras, scores)
 
 
 @one_program_if_possible

@@ -50,7 +50,7 @@ class Trajectories(NamedTuple):
     split_fallback: Bool[Array, " episode"]  # its level may belong to the other split
     last_messages: Text  # what the environment said after the last reply
     failed: Bool[Array, " episode"] | None = None  # its host environment raised, hung or crashed
-    # A host environment's figures by name, `success` among them; NaN where it gives none.
+    # An environment's figures by name, and on the host `success` too; NaN where it gives none.
     measures: dict[str, Float[Array, " episode"]] | None = None
     # A dict an episode, with further figures by any names. It stays on the host.
     info: np.ndarray | None = None
@@ -81,3 +81,4 @@ class Transcripts(NamedTuple):
     success: Bool[Array, " episode"]
     last_messages: Text  # [episode]
     extras: PyTree = None  # a method's own texts
+    scores: Float[Array, " episode"] | None = None  # of a game that keeps one

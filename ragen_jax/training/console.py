@@ -20,8 +20,9 @@ from ragen_jax.engine.platform import Platform
 from ragen_jax.evaluation.episodes import Episode
 from ragen_jax.evaluation.summary import LOSSES
 from ragen_jax.evaluation.transcript import format_episode
+from ragen_jax.names import SCORE
 from ragen_jax.runs.folder import RunFolder
-from ragen_jax.runs.logs import Record, comparable, headline, is_validation
+from ragen_jax.runs.logs import Record, by_tag, comparable, headline, is_validation
 from ragen_jax.training.experiment import Experiment
 from ragen_jax.training.memory import MEMORY_ADVICE, compiled_bytes
 from ragen_jax.waits import waiting
@@ -65,9 +66,10 @@ def introduce(experiment: Experiment) -> None:
         print("Validation plays the training levels. --config.eval.levels=FILE gives it others.")
     with waiting("Playing at random"):
         rates = {evaluator.tag: evaluator.random_success() for evaluator in experiment.evaluators}
-    for tag, rate in rates.items():
-        if rate is not None:
-            print(f"Random policy on {tag}: {rate:.1%} success", flush=True)
+    for evaluator in experiment.evaluators:
+        if (rate := rates[evaluator.tag]) is not None:
+            scored = "" if (x := evaluator.random_score()) is None else f", mean score {x:.1f}"
+            print(f"Random policy on {evaluator.tag}: {rate:.1%} success{scored}", flush=True)
 
 
 def sample_episode(episode: Episode) -> None:
@@ -144,11 +146,12 @@ class Progress(contextlib.AbstractContextManager):
 
 
 def _headline(metrics: Record) -> dict[str, dict[str, str]]:
-    """By figure and tag: success, or the reward where the environment gives no verdict."""
+    """By figure and tag: success, or the reward where the environment gives no verdict; a score."""
     rates, rewards = headline(metrics)
     texts = {
         "success": {tag: f"{x:.1%}" for tag, x in rates.items()},
         "reward": {tag: f"{x:.3f}" for tag, x in rewards.items()},
+        "score": {tag: f"{x:.1f}" for tag, x in by_tag(metrics, SCORE).items()},
     }
     return {figure: x for figure, x in texts.items() if x}
 
