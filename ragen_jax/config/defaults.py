@@ -129,7 +129,7 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
     "rollout.format": ("auto", one_of("auto", *names.FORMATS),
         "`ragen` frames each turn as a game with tagged replies, and `chat` uses plain messages. "
         "`auto` is `chat` for the type `questions`, and otherwise `ragen`."),
-    "rollout.max_turns": (5, between(1, 256), "An episode ends after this many replies."),
+    "rollout.max_turns": (5, between(1, 1024), "An episode ends after this many replies."),
     "rollout.max_actions_per_turn": (2, between(1, 128), "Further actions of a reply are dropped."),
     "rollout.action_separator": ("||", _SEPARATOR, "This stands between the actions of a reply."),
     "rollout.actions_left": ("playable", one_of("playable", "budget"),

@@ -232,3 +232,26 @@ class SudokuSettings(Settings):
         self.require(self.difficulty in BLANK_SHARES, "difficulty", choices)
         fits = 0 <= self.blanks < self.size**2
         self.require(fits, "blanks", f"below {self.size**2}, or 0 to go by the difficulty")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Game2048Settings(Settings):
+    max_actions: int = 700
+    size: int = 4
+    two_prob: float = 0.9  # the chance that a new tile is a 2, and not a 4
+    use_log_reward: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(2 <= self.size <= 8, "size", "from 2 to 8")
+        self.require(0 <= self.two_prob <= 1, "two_prob", "from 0 to 1")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RubiksCubeSettings(Settings):
+    max_actions: int = 20
+    scramble_depth: int = 5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(1 <= self.scramble_depth <= 1000, "scramble_depth", "from 1 to 1,000")

@@ -133,6 +133,11 @@ es_manager.val.env_configs.n_groups=[4] -> eval.groups 4; eval.shares (4,)
 custom_envs.Bandit.env_config.split=test -> envs.Bandit.arms {UNSEEN_ARMS!r}
 custom_envs.SimpleSudoku.env_config.grid_size=4 -> envs.SimpleSudoku.size 4
 custom_envs.SimpleSudoku.env_config.difficulty=hard -> envs.SimpleSudoku.difficulty 'hard'
+custom_envs.game_2048.env_config.size=5 -> envs.game_2048.size 5
+custom_envs.game_2048.env_config.two_prob=0.5 -> envs.game_2048.two_prob 0.5
+custom_envs.game_2048.env_config.use_log_reward=false -> envs.game_2048.use_log_reward False
+custom_envs.rubikscube.env_config.scramble_depth=3 -> envs.rubikscube.scramble_depth 3
+custom_envs.rubikscube.env_config.max_steps=8 -> envs.rubikscube.max_actions 8
 trainer.total_training_steps=50 -> train.steps 50
 trainer.test_freq=-1 -> train.eval_every 0
 trainer.save_freq=-1 -> train.save_every 0
@@ -211,6 +216,8 @@ def test_what_a_name_means(name, tag, turns, validation, reply):
         ("_6_webshop", "WebShop", (9, 1, 9), 15_000, (8, 16, 512, 1)),
         ("_7_lean", "Lean", (15, 4, 30), 8096, (8, 16, 512, 1)),
         ("_8_sudoku", "SimpleSudoku", (5, 2, 20), 3600, (8, 16, 32, 16)),
+        ("_9_2048", "game_2048", (800, 1, 700), 8192, (8, 16, 512, 1)),
+        ("_10_rubikscube", "rubikscube", (25, 4, 20), 3600, (8, 16, 512, 1)),
         ("_9_search", "SearchQA", (5, 1, 10), 5000, (16, 8, 256, 1)),
         ("_10_deepcoder", "DeepCoder", (1, 1, 1), 3600, (8, 16, 512, 1)),
     ],
@@ -348,7 +355,10 @@ def test_a_bad_file_is_reported_with_its_line(text, message):
     ("overrides", "words"),
     [
         (["agent_proxy.max_turns=3"], ["'agent_proxy.max_turn'"]),
-        (["agent_proxy.max_turn=0"], ["from 1 to 256", "agent_proxy.max_turn (the command line)"]),
+        (
+            ["agent_proxy.max_turn=0"],
+            ["from 1 to 1,024", "agent_proxy.max_turn (the command line)"],
+        ),
         (["micro_batch_size_per_gpus=8"], ["mean 'micro_batch_size_per_gpu'"]),
         (["trainer.logger=[console]", "trainer.logger.x=1"], ["cannot be read"]),
         (["critic.model.lora_rank=4", f"{M}.lora_rank=8"], ["only 8"]),
@@ -360,7 +370,7 @@ def test_a_bad_file_is_reported_with_its_line(text, message):
         ([f"{R}.do_sample=false"], ["greedy"]),
         (["use_critic=false"], ["gae needs a critic"]),
         ([f"{SOKOBAN}.env_config.render_mode=rgb_array"], ["text only"]),
-        (["es_manager.train.env_configs.tags=[game_2048]"], ["2048 is not in ragen-jax yet"]),
+        (["es_manager.train.env_configs.tags=[Alfword]"], ["Alfworld"]),
         (["model_config.model_name=x"], ["model_info", "gpt-4o"]),
         (["seed.val=${seed.val}"], ["draws on itself"]),
         (["algorithm.adv_estimator=remax"], ["remax", "gae, grpo, rloo"]),

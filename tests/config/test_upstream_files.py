@@ -19,7 +19,6 @@ from tests.cli.small_run import ROOT, assert_refused
 pytestmark = pytest.mark.filterwarnings("ignore:These keys", "ignore:trainer.resume_from_path")
 
 A, R = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
-LATER = {"_9_2048": "2048", "_10_rubikscube": "cube"}
 BASE = """\
 defaults: [ppo_trainer, envs]
 model_path: some/model
@@ -37,7 +36,7 @@ es_manager: {train: {env_configs: {tags: [SimpleSudoku], n_groups: [8]}}}
 ENVS = """\
 custom_envs:
   Picture: {env_type: sokoban, env_config: {render_mode: rgb_array}}
-  Cube: {env_type: rubikscube}
+  Room: {env_type: spatial}
   Small: {env_type: sudoku, max_workers: 2, env_config: {grid_size: 4}}
   SimpleSudoku: {env_config: {render_format: with_feedback}}
 """
@@ -83,12 +82,12 @@ def test_keys_without_effect_are_listed_once_with_their_reasons():
     (notice,) = (str(x.message) for x in notices)
     for words in ("render_format (the board", "max_context_window (the full", "ckpt_to_keep (the"):
         assert notice.count(words) == 1
-    assert "custom_envs.Picture, custom_envs.Cube (not played" in notice
+    assert "custom_envs.Picture, custom_envs.Room (not played" in notice
     assert "Small" not in notice and "Picture" not in config.envs and config.envs.Small.size == 4
     assert config.rollout.window == -1
 
 
-@pytest.mark.parametrize(("tag", "words"), [("Picture", "text only"), ("Cube", "cube is not in")])
+@pytest.mark.parametrize(("tag", "words"), [("Picture", "text only"), ("Room", "the types here")])
 def test_a_tag_is_checked_once_it_is_played(capsys, tag, words):
     write()
     assert_refused(
@@ -163,9 +162,14 @@ def test_references_that_multiply_are_refused():
         read("--config=a.yaml")
 
 
-@pytest.mark.parametrize(("name", "word"), LATER.items())
-def test_what_is_not_here_yet_is_refused_by_name(capsys, name, word):
-    assert_refused(main(["config", "--config-name", name]), capsys, name, word)
+def test_a_window_takes_effect_where_the_full_context_may_overflow():
+    write(long="defaults: [base]\nagent_proxy: {max_turn: 10}")
+    with pytest.warns(UserWarning, match="10 turns may not fit in 3600 tokens, so .*_window"):
+        rollout = read("--config-name=long").rollout
+    assert (rollout.context_mode, rollout.window) == ("limited_multi_turn", 3)
+    for typed in ("agent_proxy.max_turn=9", "agent_proxy.context_window_mode=full"):
+        rollout = read("--config-name=long", typed).rollout
+        assert (rollout.context_mode, rollout.window) == ("full", -1)
 
 
 def test_config_says_where_each_setting_came_from(capsys):
@@ -215,11 +219,11 @@ def test_settings_are_checked_without_jax(words, status):
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == status
 
 
-def test_each_of_upstreams_own_files(reference, capsys):
+def test_each_of_upstreams_own_files(reference):
     """And its name means the same without the file, but for its prompts and how it is batched."""
     folder = reference / "upstream/config"
-    names = [file.stem for file in folder.glob("*.yaml") if file.stem not in ("envs", *LATER)]
-    assert len(names) == 16
+    names = [file.stem for file in folder.glob("*.yaml") if file.stem != "envs"]
+    assert len(names) == 18
     for name in names:
         assert main(["config", f"--config-dir={folder}", "--config-name", name]) == 0
         theirs = flatten(ragen_jax.load_config(folder / f"{name}.yaml"))
@@ -235,8 +239,6 @@ def test_each_of_upstreams_own_files(reference, capsys):
         if name == "eval_webshop":  # which names a checkpoint that is to be filled in
             del differing["model.path"]
         assert differing == {}, name
-    for name, word in LATER.items():
-        assert_refused(main(["config", f"--config={folder / name}.yaml"]), capsys, name, word)
 
 
 def test_each_override_of_upstreams_scripts(reference):

@@ -19,6 +19,8 @@ FIRST_OBSERVATIONS = {
     **dict.fromkeys(["Bandit", "BanditTest", "BanditRev"], r"Arms:\n- \w+\n- \w+"),
     "Countdown": r"Numbers:(\n\d\d?){3,4}\nTarget: \d+",
     **dict.fromkeys(["SimpleSudoku", "MediumSudoku"], r"([.1-9][ \n]){80}[.1-9]"),
+    "game_2048": r"Current 2048 Grid:(\nRow \d: \[([024], ){3}[024]\]){4}\n(\n.+){4}",
+    "rubikscube": r"=== .+\nStep: 0/20\n(\n.{11}\[\w, \w\]\n \[\w, \w\]){6}\n\n.+\n.+\n\n.+",
 }
 
 
@@ -72,6 +74,9 @@ def test_environment_conforms(tag):
         ("Countdown", {"operators": "*"}, "lower max_number"),
         ("SimpleSudoku", {"size": 6}, "4 or 9"),
         ("SimpleSudoku", {"blanks": 81}, "blanks is 81"),
+        ("game_2048", {"size": 1}, "size is 1, but must be from 2 to 8"),
+        ("game_2048", {"two_prob": 90}, "two_prob is 90"),
+        ("rubikscube", {"scramble_depth": 0}, "scramble_depth is 0"),
     ],
 )
 def test_bad_settings_are_named(tag, settings, complaint):

@@ -8,7 +8,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from ragen_jax.config.upstream.given import Change, Given
-from ragen_jax.config.upstream.names import NOT_YET
 from ragen_jax.envs.registry import TYPES, all_settings
 from ragen_jax.envs.settings import TRAINING_ARMS, UNSEEN_ARMS
 from ragen_jax.errors import InputError, unknown
@@ -28,6 +27,9 @@ DIRECT = {
     "env_config.success_rate": "success_rate",
     "env_config.grid_size": "size",
     "env_config.difficulty": "difficulty",
+    "env_config.two_prob": "two_prob",
+    "env_config.use_log_reward": "use_log_reward",
+    "env_config.scramble_depth": "scramble_depth",
     "env_config.train_path": "data",
     "env_config.dataset_path": "data",
     "env_config.file_path": "data",
@@ -78,9 +80,6 @@ def translate_envs(given: Given, config: ConfigDict) -> Iterator[Change]:
     for key in given.places:
         if key.startswith(f"{SECTION}.") and key.count(".") > 1:
             by_tag.setdefault(key.split(".")[1], []).append(key)
-    for tag in played:
-        if tag in NOT_YET and tag not in config.envs and tag not in by_tag:
-            raise InputError(f"The tag {tag} cannot be played: {NOT_YET[tag]}.")
     for tag, keys in by_tag.items():
         is_defined = tag in config.envs or f"{SECTION}.{tag}.env_type" in keys
         if tag in played or not is_defined or any(map(given.is_typed, keys)):
@@ -111,7 +110,7 @@ def _translate_tag(given: Given, config: ConfigDict, tag: str, keys: list[str]) 
         error = unknown("tag", tag, config.envs)
         raise given.fault(keys[0], f"needs {prefix}env_type to make a new tag. {error}")
     if not isinstance(kind, str) or (kind not in TYPES and ":" not in kind):
-        why = NOT_YET.get(str(kind), f"the types here are {', '.join(TYPES)}")
+        why = f"the types here are {', '.join(TYPES)}"
         raise given.fault(f"{prefix}env_type", f"is {kind!r}, which cannot be played: {why}.")
     if kind != env.get("type"):
         env = all_settings(kind)

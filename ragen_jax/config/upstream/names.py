@@ -22,6 +22,7 @@ _COMMON = {
     "algorithm.kl_estimator": "k1",
     "output.format": "pkl",
 }
+_WINDOW = {"rollout.context_mode": "limited_multi_turn", "rollout.window": 5}
 # A preset, and what differs from it.
 NAMES: dict[str, tuple[str, dict[str, Any]]] = {
     "base": ("sokoban", {}),
@@ -54,6 +55,16 @@ NAMES: dict[str, tuple[str, dict[str, Any]]] = {
             "eval.group_size": 16,
         },
     ),
+    "_9_2048": (
+        "game_2048",
+        _WINDOW | {"rollout.max_turns": 800, "rollout.max_actions_per_turn": 1},
+    ),
+    "_10_rubikscube": (
+        "rubikscube",
+        _WINDOW
+        | {"rollout.max_turns": 25, "rollout.max_actions_per_turn": 4}
+        | {"envs.rubikscube.scramble_depth": 1, "envs.rubikscube.max_actions": 20},
+    ),
     "_9_search": ("search", {"train.groups": 16, "train.group_size": 8, "eval.groups": 256}),
     "_10_deepcoder": ("deepcoder", {}),
     "stream": ("sokoban", {"eval.tags": "SimpleSokoban", "eval.groups": 1}),
@@ -74,14 +85,16 @@ NAMES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"eval.temperature": 0, "rollout.max_turns": 10},
     ),
 }
-# By config name, tag or environment type.
-NOT_YET = {
-    name: f"{what} is not in ragen-jax yet"
-    for what, names in {
-        "2048": ("_9_2048", "game_2048"),
-        "the Rubik's cube": ("_10_rubikscube", "rubikscube"),
-    }.items()
-    for name in names
+# Settings that differ from the preset's, for a pretrained model and for the built-in one.
+_OF_PRETRAINED = {
+    "_8_sudoku": {"rollout.max_context": 3600},
+    "_9_alfworld": {"model.path": "Qwen/Qwen2.5-1.5B-Instruct"},
+    "_9_2048": {"rollout.max_context": 8192, "rollout.max_reply": 256, "train.minibatch": 32},
+    "_10_rubikscube": {"rollout.max_reply": 500},
+}
+_OF_BUILTIN = {
+    "_9_2048": {"rollout.max_context": 384, "rollout.max_reply": 9},
+    "_10_rubikscube": {"rollout.max_context": 384, "rollout.max_reply": 12},
 }
 
 
@@ -89,8 +102,5 @@ def named_config(name: str, builtin: bool) -> ConfigDict:
     """The built-in model keeps its own rates and lengths: at a 3B model's it learns nothing."""
     preset, changes = NAMES[name]
     config, _ = load_python_config(f"{preset}:{'builtin' if builtin else 'qwen2.5-3b'}")
-    if name == "_8_sudoku" and not builtin:
-        changes = changes | {"rollout.max_context": 3600}
-    if name == "_9_alfworld" and not builtin:
-        changes = changes | {"model.path": "Qwen/Qwen2.5-1.5B-Instruct"}
+    changes = changes | (_OF_BUILTIN if builtin else _OF_PRETRAINED).get(name, {})
     return apply(config, _COMMON | changes, f"{NAME} {name}")

@@ -12,7 +12,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ragen_jax.config.upstream.names import NAMES, NOT_YET
+from ragen_jax.config.upstream.names import NAMES
 from ragen_jax.config.yaml_files import not_yaml, read_yaml
 from ragen_jax.errors import InputError, first_line, unknown
 
@@ -36,7 +36,7 @@ class Layer(NamedTuple):
 
 def is_upstream_name(name: str) -> bool:
     """Whether `--config` names one of upstream's configs, built in or in a YAML file."""
-    return name in NAMES or name in NOT_YET or any(_files(name, [Path(), _HYDRAS]))
+    return name in NAMES or any(_files(name, [Path(), _HYDRAS]))
 
 
 def read_config(source: str, folder: Path | None) -> list[Layer | str]:
@@ -66,8 +66,6 @@ def _read(
     source: str, folders: Sequence[Path], within: tuple[Path, ...], seen: list[Path]
 ) -> list[Layer | str]:
     stem = re.sub(r"(?i)\.ya?ml$", "", source)
-    if stem in NOT_YET:
-        raise InputError(f"{stem} cannot be run: {NOT_YET[stem]}.")
     if not (files := [x for x in _files(source, folders) if x.resolve() not in within]):
         if stem in (*NAMES, "envs", TRAINER):  # the defaults here cover the last two
             return [stem] * (stem in NAMES)

@@ -158,10 +158,8 @@ def _translate(config: ConfigDict, name: str, given: Given, request: Request) ->
     translation.origins = {k: x for k, x in translation.origins.items() if k not in settings}
     translation.typed = typed | set(request.ours)
 
-    has_window = "rollout.window" in translation.origins and config.rollout.window != -1
-    if has_window and config.rollout.context_mode == "full":
-        given.idle[sources["rollout.window"]] = "the full mode forgets nothing, as upstream's"
-        config.rollout.window = -1
+    if "rollout.window" in translation.origins:
+        _settle_window(given, translation, sources["rollout.window"])
     if trains := trains and config.train.steps > 0:
         joint.check_estimator(given, config)
     idle.check_fixed(given, config, trains)
@@ -170,6 +168,25 @@ def _translate(config: ConfigDict, name: str, given: Given, request: Request) ->
     if given.idle:
         warnings.warn(idle.notice(given), stacklevel=2)
     return translation
+
+
+def _settle_window(given: Given, translation: Translation, key: str) -> None:
+    """Upstream's full mode ignores a window, but drops old turns where ours ends the episode."""
+    rollout = translation.config.rollout
+    if rollout.window == -1 or rollout.context_mode != "full":
+        return
+    overflows = rollout.max_turns * rollout.max_reply > rollout.max_context
+    if overflows and "rollout.context_mode" not in translation.typed:
+        place = f"{key} ({given.places[key]})"
+        apply(translation.config, {"rollout.context_mode": "limited_multi_turn"}, place)
+        warnings.warn(
+            f"{rollout.max_turns} turns may not fit in {rollout.max_context} tokens, so {place} "
+            "takes effect, as rollout.context_mode=limited_multi_turn.",
+            stacklevel=2,
+        )
+    else:
+        given.idle[key] = "the full mode forgets nothing, as upstream's"
+        rollout.window = -1
 
 
 def _direct(given: Given, is_builtin: bool) -> Iterator[Change]:

@@ -59,9 +59,40 @@ function drawSudoku(message) {
   return svg("svg", { viewBox: `0 0 ${20 * size} ${20 * size}`, role: "img", "aria-label": "board" }, cells);
 }
 
+function draw2048(message) {
+  if (!message.includes("Current 2048 Grid:")) return null;
+  const rows = [...message.matchAll(/^Row \d: \[(\d+(?:, \d+)+)\]$/gm)].map(([, row]) => row.split(", "));
+  if (!rows.length || rows.some((row) => row.length !== rows.length)) return null;
+  const cells = rows.map((row, y) => row.map((value, x) => {
+    const doublings = Math.min(Math.log2(value), 12), size = Math.min(11, 28 / value.length);
+    const style = `font-size: ${size}px; fill: ${doublings > 6 ? "white" : "#23364d"}`;
+    return svg("g", { transform: `translate(${20 * x} ${20 * y})`, "data-kind": "tile" },
+      tile(value === "0" ? "#efe9dc" : `hsl(${52 - 4 * doublings} 80% ${88 - 5 * doublings}%)`),
+      value !== "0" && svg("text", { x: 10, y: 10 + 0.35 * size, "text-anchor": "middle", style }, value));
+  }));
+  return svg("svg", { viewBox: `0 0 ${20 * rows.length} ${20 * rows.length}`, role: "img", "aria-label": "board" }, cells);
+}
+
+const STICKERS = { W: "#fafafa", O: "#f08a24", G: "#1f9d55", R: "#d1493f", B: "#0b6bb3", Y: "#f5d328" };
+const NET = { U: [1, 0], L: [0, 1], F: [1, 1], R: [2, 1], B: [3, 1], D: [1, 2] }; // each face's column and row
+
+// The cube unfolded. A sticker has its letter too, for readers who cannot tell the colors apart.
+function drawCube(message) {
+  const faces = [...message.matchAll(/^\w+ \(([ULFRBD])\): +\[([WOGRBY]), ([WOGRBY])\]\n \[([WOGRBY]), ([WOGRBY])\]$/gm)];
+  if (faces.length !== 6) return null;
+  const cells = faces.map(([, face, ...colors]) => colors.map((color, at) => {
+    const x = 42 * NET[face][0] + 20 * (at % 2), y = 42 * NET[face][1] + 20 * (at >> 1);
+    const style = `font-size: 10px; fill: ${"GRB".includes(color) ? "white" : "#23364d"}`;
+    return svg("g", { transform: `translate(${x} ${y})`, "data-kind": "sticker" },
+      svg("rect", { width: 20, height: 20, rx: 2, fill: STICKERS[color], stroke: "#23364d" }),
+      svg("text", { x: 10, y: 13.5, "text-anchor": "middle", style }, color));
+  }));
+  return svg("svg", { viewBox: "-1 -1 168 126", role: "img", "aria-label": "board" }, cells);
+}
+
 function drawBoard(message, symbols) {
   const board = findBoard(message, symbols);
-  if (!board) return drawSudoku(message);
+  if (!board) return drawSudoku(message) ?? draw2048(message) ?? drawCube(message);
   const ground = symbols.some(([, kind]) => kind === "ice") ? "ice" : "floor";
   const cells = board.map((row, y) => row.map((kind, x) => {
     const parts = kind === "player" ? [ground, "player"] : CELLS.get(kind) ?? [ground];
