@@ -125,7 +125,7 @@ def test_demonstrations_are_true_and_mostly_random():
         guesses[paired].append(action == ("Left" if paired else "Down"))
     clockwise = set(itertools.pairwise((*plain.NAMES, "Up")))
     rates = guesses[True], guesses[False], [x in clockwise for x in zip(first, second, strict=True)]
-    assert list(map(np.mean, rates)) == pytest.approx([0.4] * 3, abs=0.07)
+    assert list(map(np.mean, rates)) == pytest.approx([0.1 + 0.9 / 4] * 3, abs=0.05)
 
 
 def test_score_and_largest_tile_are_measured_beside_a_game_without_them():

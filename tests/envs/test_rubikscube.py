@@ -131,7 +131,8 @@ def test_a_scramble_is_independent_uniform_moves():
     expected = collections.Counter(turned(SOLVED, *x) for x in itertools.product(MOVES, repeat=2))
     drawn = starts(RubiksCube(scramble_depth=2), 144 * 100).stickers
     found = collections.Counter(map(letters, np.asarray(drawn)))
-    assert found.keys() == expected.keys()
+    assert found.keys() == expected.keys() and len(found) == 115
+    assert sum(n for x, n in expected.items() if is_solved(x)) == 144 / 6
     assert all(abs(found[x] - 100 * n) < 45 * n**0.5 for x, n in expected.items())
 
 

@@ -1,6 +1,5 @@
 """The report in headless Chromium."""
 
-import re
 import shutil
 from xml.etree import ElementTree
 
@@ -181,21 +180,21 @@ def test_a_sudoku_is_drawn_and_failed_environments_can_be_found(show, tmp_path):
     assert page.text_content("#before svg") == "13434122143432"
 
 
-def test_2048_and_the_cube_are_drawn(show, tmp_path):
-    lines = [episode("game_2048"), episode("rubikscube")]
-    lines[0]["messages"][1]["content"] = plain_2048.shown([[0, 2], [1024, 4]], 8)
-    lines[1]["messages"][1]["content"] = AFTER_R
-
-    def drawn(line):
-        """Each cell's text, by row and then by column of the picture."""
-        write_episodes(tmp_path / "a.jsonl", [line])
-        cells = show().locator("#before [data-kind]").all()
-        places = [re.findall(r"\d+", x.get_attribute("transform"))[::-1] for x in cells]
-        texts = zip((list(map(int, x)) for x in places), cells, strict=True)
-        return [cell.text_content() for _, cell in sorted(texts, key=lambda x: x[0])]
-
-    assert drawn(lines[0]) == ["", "2", "1024", "4"]
-    assert "".join(drawn(lines[1])) == "WG WG OOGYRRWB OOGYRRWB YB YB".replace(" ", "")
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        (plain_2048.shown([[0, 2], [1024, 4]], 8), ["", "2", "1024", "4"]),
+        (AFTER_R, list("WGWG" + "OOGYRRWB" * 2 + "YBYB")),
+    ],
+    ids=["2048", "cube"],
+)
+def test_2048_and_the_cube_are_drawn(show, tmp_path, message, expected):
+    line = episode()
+    line["messages"][1]["content"] = message
+    write_episodes(tmp_path / "a.jsonl", [line])
+    cells = show().locator("#before [data-kind]").all()
+    cells.sort(key=lambda cell: (cell.bounding_box()["y"], cell.bounding_box()["x"]))
+    assert [cell.text_content() for cell in cells] == expected
 
 
 def test_markup_is_shown_as_typed(show, tmp_path):

@@ -20,7 +20,7 @@ from ragen_jax.text.span import Text, flatten
 
 GOAL = 2048
 LOG_SCALE, NO_CHANGE = 0.1, -0.1
-GUESS_RATE = 0.2  # how often a demonstrated slide follows the guess, and is not a random one
+GUESS_RATE = 0.1  # how often a demonstrated slide follows the guess, and is not a random one
 
 # By the bits of the slides that are possible.
 _LISTS = [
