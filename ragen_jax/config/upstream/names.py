@@ -86,13 +86,13 @@ NAMES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
 }
 # Settings that differ from the preset's, for a pretrained model and for the built-in one.
-_OF_PRETRAINED = {
+_OF_PRETRAINED: dict[str, dict[str, Any]] = {
     "_8_sudoku": {"rollout.max_context": 3600},
     "_9_alfworld": {"model.path": "Qwen/Qwen2.5-1.5B-Instruct"},
     "_9_2048": {"rollout.max_context": 8192, "rollout.max_reply": 256, "train.minibatch": 32},
     "_10_rubikscube": {"rollout.max_reply": 500},
 }
-_OF_BUILTIN = {
+_OF_BUILTIN: dict[str, dict[str, Any]] = {
     "_9_2048": {"rollout.max_context": 384, "rollout.max_reply": 9},
     "_10_rubikscube": {"rollout.max_context": 384, "rollout.max_reply": 12},
 }
