@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from ragen_jax.config.variants import strata_preset
+from ragen_jax.config.variants import STRATA_ON_HOST, strata_preset
 
 TASK = {
     "train.tags": ("WebShop",),
@@ -13,19 +13,7 @@ TASK = {
 }
 
 TUNED = {
-    "builtin": {
-        "warm_start.steps": 40,
-        "warm_start.episodes": 4,
-        "rollout.max_reply": 32,
-        "rollout.max_context": 1536,
-        "strata.max_strategy": 48,
-        "train.groups": 2,
-        "train.group_size": 8,
-        "train.minibatch": 16,
-        "train.micro_batch": 4,
-        "train.steps": 5,
-        "eval.groups": 16,
-    },
+    "builtin": STRATA_ON_HOST,
     "smollm2-135m": {
         "model.remat": "full",
         "rollout.max_turns": 5,

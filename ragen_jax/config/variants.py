@@ -138,6 +138,13 @@ _HOST_VARIANTS: dict[str, dict[str, Any]] = {
         "eval.groups": 8,
     },
 }
+# The built-in model's short run under StraTA.
+STRATA_ON_HOST = _HOST_VARIANTS[BUILTIN] | {
+    "rollout.max_reply": 32,
+    "strata.max_strategy": 48,
+    "train.groups": 2,
+    "train.group_size": 8,
+}
 
 
 def host_preset(
