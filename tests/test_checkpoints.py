@@ -91,3 +91,13 @@ def test_without_a_verdict_the_best_step_goes_by_reward():
     assert best_step(records, range(3)) == 1
     records[2]["val/A/success"] = 0.1  # its first verdict
     assert best_step(records, range(3)) == 2
+
+
+def test_a_tie_in_success_goes_by_the_score_and_without_one_to_the_latest():
+    records = [{"step": n, "val/A/success": 0.0, "val/A/reward": -n} for n in range(4)]
+    assert best_step(records, range(4)) == 3
+    for record, score in zip(records, [900.0, 1700.0, 1200.0, None], strict=True):
+        record["val/A/final_score"] = score
+    assert best_step(records, range(4)) == 1 and best_step(records, [0, 2, 3]) == 2
+    records[0]["val/A/success"] = 0.01
+    assert best_step(records, range(4)) == 0

@@ -16,6 +16,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from ragen_jax import distributed
 from ragen_jax.errors import InputError, visible
 from ragen_jax.files import write_text
+from ragen_jax.names import SCORE
 from ragen_jax.reading import GB, parse_json, read_text
 from ragen_jax.runs.folder import RunFolder
 from ragen_jax.runs.tracker import start_wandb
@@ -75,18 +76,19 @@ def comparable(records: Sequence[Record], like: Record | None = None) -> list[Re
 def best_step(records: Sequence[Record], among: Collection[int]) -> int | None:
     """By validation success, as a mean over the tags; by reward if a tag gives no verdict.
 
-    Only those on the latest levels are ranked. Of equals, it is the latest.
+    Only those on the latest levels are ranked. Ties go by a game's score, and then to the latest.
     """
     ranked = [record for record in comparable(records) if record["step"] in among]
     tags = {tag for record in ranked for tag in by_tag(record, "reward")}
     judged = {tag for record in ranked[-1:] for tag in by_tag(record, "success")}
     figure, tags = ("success", judged) if judged >= tags else ("reward", tags)
     missing = 0.0 if figure == "success" else -math.inf
-    scores = [
-        (sum(by_tag(record, figure).get(tag, missing) for tag in tags), record["step"])
-        for record in ranked
-    ]
-    return max(scores)[1] if scores else None
+
+    def rank(record: Record) -> tuple[float, float, int]:
+        first = sum(by_tag(record, figure).get(tag, missing) for tag in tags)
+        return first, sum(by_tag(record, SCORE).values()), record["step"]
+
+    return max(ranked, key=rank)["step"] if ranked else None
 
 
 def best_steps(records: Sequence[Record], among: Collection[int]) -> set[int | None]:
