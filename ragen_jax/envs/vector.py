@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, get_args
@@ -135,8 +136,13 @@ class VectorEnv(ABC, Generic[Episodes]):
 
     def endings(self, episodes: Episodes) -> list[dict[str, Any]]:
         """The outcomes as plain data, for `ragen-jax score`."""
-        success, counts = (x.tolist() for x in self.outcomes(episodes)[:2])  # type: ignore[union-attr]
-        return [{"success": x, "num_actions": n} for x, n in zip(success, counts, strict=True)]
+        found = self.outcomes(episodes)
+        own = {"success": found.success, "num_actions": found.num_actions}
+        columns = {name: x.tolist() for name, x in ((found.measures or {}) | own).items()}
+        return [
+            {name: x[row] for name, x in columns.items() if math.isfinite(x[row])}
+            for row in range(self.rows)
+        ]
 
     @property
     def groups(self) -> int:

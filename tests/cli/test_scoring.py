@@ -46,6 +46,16 @@ def test_rewards_worked_by_hand(capsys):
     assert results[0]["id"] == "a" and results[2]["turns"][1]["actions"] == ["Right"]
 
 
+def test_a_games_own_measures_are_given(capsys):
+    slides = [reply(way) for way in ("Left", "Down", "Right", "Down") * 10]
+    lines = [{"seed": 3, "responses": slides}, {"seed": 3, "responses": []}]
+    flags = ["--config.envs.game_2048.use_log_reward=false", "--config.envs.game_2048.two_prob=1"]
+    played, idle = scored(capsys, lines, *flags, config="game_2048")
+    assert played["final_score"] == sum(x for x in played["rewards"] if x > 0) > 0
+    assert played["max_tile"] in (8, 16, 32, 64)  # 42 tiles of 2 are all that it can have had
+    assert (idle["final_score"], idle["max_tile"]) == (0, 2)
+
+
 def test_a_lake_and_replies_without_reasoning():
     lines = [
         {"level": "SF\nHG", "responses": [f"<answer>{answer}</answer>"]}
