@@ -71,6 +71,20 @@ def test_curves_overlay_runs_with_seeds_as_a_band(show, tmp_path):
     assert page.locator(".band").count() == 0
 
 
+def test_a_games_score_has_a_curve_beside_its_success(show, tmp_path):
+    records = [
+        {"step": step, "val/tiles/success": 0.0, "val/tiles/final_score": score}
+        for step, score in enumerate([1000.0, 2000.0, 1250.0])
+    ]
+    write_episodes(write_run(tmp_path / "run", 0.0) / "metrics.jsonl", records)
+    page = show()
+    assert page.get_by_label("Validation success, tiles").locator(".mean").count() == 1
+    figure = page.get_by_label("Validation score, tiles")
+    first, highest, last = heights(figure.locator(".mean"))
+    assert highest < first and (first - last) / (first - highest) == pytest.approx(0.25, abs=0.01)
+    assert "%" not in figure.text_content()
+
+
 def test_training_is_stepped_through_with_a_groups_episodes_side_by_side(show, tmp_path):
     def played(step, group, advantage):
         line = episode(success=bool(advantage), reasoning=f"{MARKUP} at {step}")
