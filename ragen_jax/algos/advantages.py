@@ -10,7 +10,15 @@ from jaxtyping import Array
 
 from ragen_jax.algos import calls
 from ragen_jax.algos.records import Batch, ByEpisode, ByToken, ByTurn
-from ragen_jax.algos.statistics import among, centered, last_of, standardize, whiten, z_scores
+from ragen_jax.algos.statistics import (
+    Peers,
+    among,
+    centered,
+    last_of,
+    standardize,
+    whiten,
+    z_scores,
+)
 from ragen_jax.extensions import estimators
 
 
@@ -90,13 +98,12 @@ def gigpo(batch: Batch) -> ByTurn:
         for x in (*by_episode, discounted.T, batch.states, batch.played)
     )
 
-    def relative(values: Array, peers: Array) -> Array:
+    def relative(values: Array, peers: Peers) -> Array:
         deviations = centered(values, peers, magnitudes)
         by_std = settings.gigpo_mode == "mean_std_norm"
         return standardize(deviations, peers) if by_std else deviations
 
-    in_group = among(played, returns)
-    in_state = in_group & (states[:, :, None] == states[:, None])
+    in_group, in_state = among(played, returns), among(played, returns, states)
     found = relative(returns, in_group) + settings.turn_weight * relative(discounted, in_state)
     return found.reshape(rewards.shape)
 

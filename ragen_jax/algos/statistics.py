@@ -4,13 +4,36 @@
 environment's is no part of its group's baseline.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 Returns = Float[Array, "*batch member"]
-Peers = Bool[Array, "*batch member member"]
+
+
+class Peers(NamedTuple):
+    """Who is compared with whom, along the last axis. A member may be one of thousands of turns."""
+
+    counted: Bool[Array, "*batch member"]  # the rest have no peers, and centre to 0
+    segments: Int[Array, "*batch member"] | None = None  # without these, all counted are peers
+
+    def sum(self, x: ArrayLike) -> Returns:
+        """For each member, over its peers."""
+        return self._reduced(jnp.sum, jax.ops.segment_sum, jnp.where(self.counted, x, 0))
+
+    def max(self, x: Returns) -> Returns:
+        """The same."""
+        return self._reduced(jnp.max, jax.ops.segment_max, jnp.where(self.counted, x, -jnp.inf))
+
+    def _reduced(self, over_all: Callable, by_segment: Callable, x: Array) -> Returns:
+        if self.segments is None:
+            return jnp.where(self.counted, over_all(x, -1, keepdims=True), 0)
+        each = jnp.vectorize(lambda x, at: by_segment(x, at, len(x))[at], signature="(n),(n)->(n)")
+        return jnp.where(self.counted, each(x, self.segments), 0)
 
 
 def _rounding(magnitudes: Array) -> Array:
@@ -33,33 +56,31 @@ def total(rewards: Float[Array, "*batch member turn"], counted: ArrayLike = True
     return jnp.where(tied & counted, most(returns), returns)
 
 
-def centered(
-    returns: Returns, peers: Peers | ArrayLike = True, magnitudes: Returns | None = None
-) -> Returns:
-    """R minus the mean over its peers, which by default are all of the last axis.
+def centered(returns: Returns, peers: Peers, magnitudes: Returns | None = None) -> Returns:
+    """R minus the mean over its peers.
 
     Sums of the same rewards in another order differ in their last bits, and a float32 mean of
     equal numbers need not equal them. Dividing by the std would blow either up to order 1.
     `magnitudes` are the sums of the rewards' absolute values, where those are known.
     """
-    gaps = returns[..., :, None] - returns[..., None, :]
-    peers = jnp.broadcast_to(peers, gaps.shape)
+    gaps = returns - peers.max(returns)
     sizes = jnp.abs(returns) if magnitudes is None else magnitudes
-    rounding = _rounding(jnp.maximum(sizes[..., :, None], sizes[..., None, :]))
-    tied = jnp.all(jnp.abs(gaps) <= rounding, -1, where=peers)
-    return jnp.where(tied, 0.0, jnp.sum(gaps, -1, where=peers) / jnp.maximum(peers.sum(-1), 1))
+    tied = peers.max(-gaps) <= _rounding(peers.max(sizes))
+    return jnp.where(tied, 0.0, gaps - peers.sum(gaps) / jnp.maximum(peers.sum(1), 1))
 
 
-def among(counted: ArrayLike, like: Returns) -> Peers:
-    """Those counted are each other's peers. The rest have none, and so centre to 0."""
+def among(counted: ArrayLike, like: Returns, labels: ArrayLike | None = None) -> Peers:
+    """Those counted are each other's peers or, with `labels`, those of them that share a label."""
     counted = jnp.broadcast_to(counted, like.shape)
-    return counted[..., :, None] & counted[..., None, :]
+    if labels is None:
+        return Peers(counted)
+    rank = jnp.vectorize(lambda x: jnp.searchsorted(jnp.sort(x), x), signature="(n)->(n)")
+    return Peers(counted, rank(labels))
 
 
 def sample_std(deviations: Returns, peers: Peers) -> Returns:
     """For each member, over its peers; 0 with fewer than two."""
-    squares = (peers * jnp.square(deviations)[..., None, :]).sum(-1)
-    return jnp.sqrt(squares / jnp.maximum(peers.sum(-1) - 1, 1))
+    return jnp.sqrt(peers.sum(jnp.square(deviations)) / jnp.maximum(peers.sum(1) - 1, 1))
 
 
 def standardize(deviations: Returns, peers: Peers, min_std: float = 0.0) -> Returns:
@@ -94,7 +115,7 @@ def normalize(
     """Normalises each return among the episodes that have its label."""
     if method == "identity":
         return returns
-    peers = jnp.equal(jnp.asarray(labels)[:, None], labels) & among(counted, returns)
+    peers = among(counted, returns, labels)
     deviations = centered(returns, peers)
     if method == "mean":
         return deviations
