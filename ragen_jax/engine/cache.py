@@ -28,6 +28,10 @@ class Cache(NamedTuple):
     length: Int[Array, " rows"]
     subset: Subset | None = None
 
+    def with_rows(self, subset: Subset, narrow: "Cache") -> "Cache":
+        """After work on the copy that `Scanned.narrowed` gave."""
+        return Cache(*subset.put(self[:3], narrow[:3]))
+
 
 def empty_cache(network: Network, rows: int, capacity: int) -> Cache:
     """Room for the keys and values of `capacity` tokens a row."""

@@ -16,7 +16,12 @@ AnyCache = TypeVar("AnyCache")
 Unfinished: TypeAlias = Callable[[Work], Bool[Array, " rows"]]
 Advance: TypeAlias = Callable[[AnyCache, Work], tuple[AnyCache, Work]]
 
-_FEWEST_ROWS = 2  # for a single row, XLA on CPU copies the whole cache at every write
+FEWEST_ROWS = 2  # for a single row, XLA on CPU copies the whole cache at every write
+
+
+def most_on_a_shard(rows: Bool[Array, " rows"]) -> Array:
+    """How large a `Subset` must be to hold these."""
+    return by_shard(rows).sum(1).max()
 
 
 def while_any(
@@ -34,13 +39,13 @@ def while_any(
 
     def until(few: int, cache: Cache, work: Work) -> tuple[Cache, Work]:
         return jax.lax.while_loop(
-            lambda loop: by_shard(unfinished(loop[1])).sum(1).max() > few,
+            lambda loop: most_on_a_shard(unfinished(loop[1])) > few,
             lambda loop: advance(*loop),
             (cache, work),
         )
 
     rows = by_shard(cache.length).shape[1]
-    smaller = (min(rows, max(_FEWEST_ROWS, -(-rows // factor))) for factor in shrink_by)
+    smaller = (min(rows, max(FEWEST_ROWS, -(-rows // factor))) for factor in shrink_by)
     sizes = sorted({rows, *smaller, 0}, reverse=True)
     cache, work = until(sizes[1], cache, work)
     for size, few in itertools.pairwise(sizes[1:]):

@@ -1,6 +1,6 @@
 """A batch of growing conversations, as the decoder's cache holds them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ class ContextSize:
     max_length: int  # of a row, after the prefix
     usual_length: int  # that few rows exceed
     chunk: int  # prefilled at a time
+    rewinds: bool = False  # at every turn, so that a prompt is most of the work
 
 
 @struct.dataclass
@@ -29,6 +30,8 @@ class KVContext:
     cache: Any  # one row an episode, likewise
     newest: Int[Array, " rows"]
     chunk: int = struct.field(pytree_node=False)  # tokens prefilled at a time
+    # With this, so many rows of a device are prefilled at a time, and only those that have tokens.
+    block: int = struct.field(pytree_node=False, default=0)
 
     @property
     def length(self) -> Int[Array, " rows"]:
@@ -37,8 +40,12 @@ class KVContext:
 
     def rewound(self, prefix_length: Int[Array, " groups"], newest: Array) -> "KVContext":
         """Back to the first tokens of the prefix, which `newest` follows."""
-        cache = self.cache._replace(length=jnp.zeros_like(self.cache.length))
-        return KVContext(self.prefix._replace(length=prefix_length), cache, newest, self.chunk)
+        emptied = self.cut_to(jnp.zeros_like(self.cache.length), newest)
+        return replace(emptied, prefix=self.prefix._replace(length=prefix_length))
+
+    def cut_to(self, kept: Int[Array, " rows"], newest: Array) -> "KVContext":
+        """With only the first `kept` tokens after the prefix, which `newest` follows."""
+        return replace(self, cache=self.cache._replace(length=kept), newest=newest)
 
     def placed(self) -> "KVContext":
         """Pinned to the mesh, for a context that passes from one program to the next."""

@@ -6,7 +6,7 @@ traced inside the caller's program, under that program's mesh.
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import jax
@@ -26,6 +26,7 @@ from ragen_jax.engine.batching import (
     static_widths,
 )
 from ragen_jax.engine.cache import Cache, empty_cache
+from ragen_jax.engine.compaction import FEWEST_ROWS
 from ragen_jax.engine.context import ContextSize, KVContext
 from ragen_jax.engine.forward import Prefix, forward
 from ragen_jax.engine.network import Network
@@ -34,9 +35,11 @@ from ragen_jax.engine.scanned import Scanned
 from ragen_jax.engine.unrolled import Unrolled
 from ragen_jax.models.decoder import Decoder, Params
 from ragen_jax.models.heads import ValueHead
-from ragen_jax.sharding import PyTree, constrain, constrain_weights
+from ragen_jax.sharding import PyTree, by_shard, constrain, constrain_weights
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.span import Tokens, concatenate, cut, resize, take
+
+_BLOCKS = 8  # of a device's rows, under a window
 
 
 @dataclass(frozen=True)
@@ -99,18 +102,22 @@ class Engine:
 
         newest = jnp.repeat(cut(prompts, shared, shared + 1, 1).data[:, 0], group_size)
         opened, cache = self.decoding.open(Cache(keys, values, prefix.length), len(newest), size)
-        return KVContext(opened, cache, newest, chunk), jnp.repeat(shared + 1, group_size)
+        block = self._block(by_shard(newest).shape[1], chunk) if size.rewinds else 0
+        return KVContext(opened, cache, newest, chunk, block), jnp.repeat(shared + 1, group_size)
 
     def prefill(self, weights: Params, context: KVContext, tokens: Tokens) -> KVContext:
         """Appends `tokens` to each row. A row with none is left as it is."""
         newest = Tokens(context.newest[:, None], jnp.ones_like(tokens.length))
         pending = concatenate([newest, tokens])
         fed = Tokens(pending.data, tokens.length)
-        cache = sampler.prefill(
-            self.decoding, weights, fed, context.prefix, context.cache, context.chunk
-        )
+        if context.block:
+            cache = sampler.prefill_in_blocks(self.decoding, weights, fed, context)
+        else:
+            cache = sampler.prefill(
+                self.decoding, weights, fed, context.prefix, context.cache, context.chunk
+            )
         last = cut(pending, tokens.length, pending.length, 1).data[:, 0]
-        return KVContext(context.prefix, cache, last, context.chunk)
+        return replace(context, cache=cache, newest=last)
 
     def generate(
         self,
@@ -234,6 +241,11 @@ class Engine:
             return jax.lax.switch(index, [functools.partial(at, width) for width in widths])
 
         return score
+
+    def _block(self, rows: int, chunk: int) -> int:
+        """How many of a device's `rows` to prefill at a time; 0 if it takes all to fill a pass."""
+        block = max(FEWEST_ROWS, -(-rows // _BLOCKS), self.network.tuning.pass_tokens // chunk)
+        return -(-rows // (rows // block)) if rows >= 2 * block else 0
 
     def _placed(self, weights: Params) -> Params:
         # Pinned twice, so that the weights are cast before they are sent.

@@ -32,6 +32,7 @@ class Tuning:
     cache_block: int  # slots read at a time, where a loop reads only the filled ones
     fewest_cache_blocks: int  # with 1, a small cache is read whole and needs no loop
     prefix_chunk: int  # the fewest tokens of a prefix to run at a time
+    pass_tokens: int  # with fewer at a time, a prefill would leave the device idle
     shrink_by: tuple[int, ...]  # a scanned batch shrinks by these factors as its rows finish
     width_shares: tuple[float, ...]  # of an episode's usual tokens: static widths to pad to
     narrow_share: float  # of the room for an episode: no width lies between this and all of it
@@ -54,6 +55,7 @@ TUNINGS = {
         cache_block=128,
         fewest_cache_blocks=4,
         prefix_chunk=1,
+        pass_tokens=64,
         shrink_by=(2, 16),
         width_shares=(1 / 4, 3 / 8, 1 / 2, 3 / 4, 1),
         narrow_share=1,
@@ -69,6 +71,7 @@ TUNINGS = {
         cache_block=512,
         fewest_cache_blocks=1,
         prefix_chunk=512,
+        pass_tokens=2048,
         shrink_by=(),
         width_shares=(1,),
         narrow_share=1 / 2,

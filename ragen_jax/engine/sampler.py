@@ -1,7 +1,7 @@
 """Prefilling a prompt, and sampling one reply, for every row."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from ragen_jax.engine.context import KVContext
 from ragen_jax.engine.scanned import Scanned
+from ragen_jax.engine.subset import Subset
 from ragen_jax.engine.unrolled import Unrolled
 from ragen_jax.models import heads
 from ragen_jax.models.decoder import Params
@@ -85,6 +86,28 @@ def prefill(
     return decoding.while_any(lambda x: x[1] < x[0].length, add_chunk, cache, work)[0]
 
 
+@jax.named_scope("prefill")
+def prefill_in_blocks(
+    decoding: Decoding, weights: Params, tokens: Tokens, context: KVContext
+) -> Any:
+    """The same for `context.block` rows at a time, longest first. Rows with no tokens never run."""
+
+    def add_block(loop: tuple[Any, Array]) -> tuple[Any, Array]:
+        cache, left = loop
+        subset = Subset.covering(left, context.block)
+        own = subset.take(Tokens(tokens.data, left))
+        prefix, narrow = decoding.narrowed(subset, context.prefix, cache)
+
+        def add_chunk(index: Array, narrow: Any) -> Any:
+            piece = cut(own, index * context.chunk, own.length, context.chunk)
+            return decoding.run(weights, piece, prefix, narrow)[1]  # type: ignore[arg-type]
+
+        narrow = jax.lax.fori_loop(0, -(-own.length.max() // context.chunk), add_chunk, narrow)
+        return cache.with_rows(subset, narrow), subset.put(left, jnp.zeros_like(own.length))
+
+    return jax.lax.while_loop(lambda x: x[1].any(), add_block, (context.cache, tokens.length))[0]
+
+
 class _Writing(NamedTuple):
     keys: Key[Array, " rows"]
     max_new_tokens: Int[Array, " rows"]
@@ -111,10 +134,10 @@ def generate(
     """See `Engine.generate`."""
     network, stop_seen = decoding.network, len(codec.stop_table) - 1
 
-    def add_token(cache: Any, rows: _Writing) -> tuple[Any, _Writing]:
+    def add_token(prefix: Any, cache: Any, rows: _Writing) -> tuple[Any, _Writing]:
         active, reply, written = rows.running(), rows.reply, rows.reply.tokens.length
         newest = Tokens(rows.newest[:, None], active.astype(jnp.int32))
-        hidden, cache = decoding.decode(weights, newest, context.prefix, cache)
+        hidden, cache = decoding.decode(weights, newest, prefix, cache)
         logits = network.logits(heads.output_head(weights), hidden[:, 0])
         log_probs = heads.next_token_log_probs(logits, codec.vocab_size, sampling.temperature or 1)
         keys = jax.vmap(jax.random.fold_in)(rows.keys, written)
@@ -140,7 +163,5 @@ def generate(
     sums = jnp.zeros((len(keys), network.architecture.width))
     nothing = Generation(Tokens(blank.astype(jnp.int32), counts), blank, blank, counts > 0, sums)
     rows = _Writing(keys, max_new_tokens, context.newest, counts, nothing)
-    cache, rows = decoding.decode_while_any(
-        _Writing.running, add_token, context.prefix, context.cache, rows
-    )
-    return KVContext(context.prefix, cache, rows.newest, context.chunk), rows.reply
+    cache, rows = decoding.decode_while_any(_Writing.running, add_token, context, rows)
+    return replace(context, cache=cache, newest=rows.newest), rows.reply

@@ -4,6 +4,8 @@ Each layer loops over the cache's filled blocks, and the batch shrinks as its ro
 suits a CPU. Prefixes, which run once, take this path on every platform.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -13,10 +15,12 @@ from jaxtyping import Array
 from ragen_jax.engine import attention
 from ragen_jax.engine.cache import Cache, empty_cache, prefix_for, read, write
 from ragen_jax.engine.compaction import Advance, Unfinished, Work, while_any
-from ragen_jax.engine.context import ContextSize
+from ragen_jax.engine.context import ContextSize, KVContext
 from ragen_jax.engine.network import Network, by_key_head
+from ragen_jax.engine.subset import Subset
 from ragen_jax.models.decoder import Params
 from ragen_jax.models.window import Window
+from ragen_jax.sharding import constrain
 from ragen_jax.text.span import Tokens
 
 
@@ -35,6 +39,14 @@ class Scanned:
         """By a device with so many rows and groups."""
         return rows * (size.max_length + size.chunk) + groups * size.max_prefix
 
+    def narrowed(self, subset: Subset, prefix: Cache, cache: Cache) -> tuple[Cache, Cache]:
+        """What `run` takes for only these rows. `cache.with_rows` takes its result back."""
+        rows = len(cache.length)
+        groups = subset.take(jnp.arange(rows) // (rows // len(prefix.length)))
+        return Cache(*constrain([x[groups] for x in prefix[:3]], "rows")), Cache(
+            *subset.take(cache[:3])
+        )
+
     def while_any(
         self, unfinished: Unfinished[Work], advance: Advance[Cache, Work], cache: Cache, work: Work
     ) -> tuple[Cache, Work]:
@@ -43,12 +55,15 @@ class Scanned:
     def decode_while_any(
         self,
         unfinished: Unfinished[Work],
-        advance: Advance[Cache, Work],
-        prefix: Cache,
-        cache: Cache,
+        advance: Callable[[Cache, Cache, Work], tuple[Cache, Work]],
+        context: KVContext,
         work: Work,
     ) -> tuple[Cache, Work]:
-        return self.while_any(unfinished, advance, cache, work)
+        """As `while_any`, for an `advance` that takes the prefix first and adds one token."""
+        # Where episodes run long, even a small model repays compiling the smaller batches.
+        shrink_by = self.network.tuning.shrink_by if context.block else self.shrink_by
+        add_token = functools.partial(advance, context.prefix)
+        return while_any(unfinished, add_token, context.cache, work, shrink_by)
 
     def run(
         self, weights: Params, tokens: Tokens, prefix: Cache | None, cache: Cache

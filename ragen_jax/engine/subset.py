@@ -16,11 +16,15 @@ class Subset(NamedTuple):
     places: Int[Array, "shard count"]  # within the shard
 
     @staticmethod
-    def covering(wanted: Bool[Array, " rows"], count: int) -> "Subset":
-        return Subset(constrain(jnp.argsort(~by_shard(wanted), 1, stable=True)[:, :count], "rows"))
+    def covering(wanted: Bool[Array, " rows"] | Int[Array, " rows"], count: int) -> "Subset":
+        """The `count` rows of each shard that are `wanted`, or that have the largest numbers."""
+        order = jnp.argsort(by_shard(wanted), 1, stable=True, descending=True)
+        return Subset(constrain(order[:, :count], "rows"))
 
     def on_shards(self, function: Callable[..., Array], whole: Array, *parts: Array) -> Array:
         """Joins `function(rows, places, *chosen rows)` of each shard along the rows."""
+        if len(self.places) == 1:  # with one KV head, XLA on CPU would copy a cache to reshape it
+            return function(whole, self.places[0], *parts)
         whole, *split = (x.reshape(len(self.places), -1, *x.shape[1:]) for x in (whole, *parts))
         results = jax.vmap(function)(whole, self.places, *split)
         return results.reshape(-1, *results.shape[2:])

@@ -12,7 +12,7 @@ would take five more kernels a layer.
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,20 +21,22 @@ from jaxtyping import Array, Float, Int
 
 from ragen_jax.engine import attention
 from ragen_jax.engine.cache import Cache, KeysAndValues
-from ragen_jax.engine.compaction import Advance, Unfinished, Work
-from ragen_jax.engine.context import ContextSize
+from ragen_jax.engine.compaction import Advance, Unfinished, Work, most_on_a_shard
+from ragen_jax.engine.context import ContextSize, KVContext
 from ragen_jax.engine.network import Network, by_key_head
 from ragen_jax.engine.storage import as_floats, as_stored
+from ragen_jax.engine.subset import Subset
 from ragen_jax.models.decoder import Params
 from ragen_jax.models.rotary import Rotation
 from ragen_jax.models.window import Window, within
-from ragen_jax.sharding import constrain, row_shards
+from ragen_jax.sharding import by_shard, constrain, row_shards
 from ragen_jax.text.span import Tokens
 
 _LENGTH_SHARES = (1 / 5, 1 / 2, 1)  # of an episode's usual tokens after the prefix
 _LONGEST_SHARE = 0.55  # of the cache: a longer copy would save too little for its memory
 _DEVICE_SHARE = 0.55  # of its memory: the most for the cache and a copy together
 _LENGTH_STEP = 64
+_LAST_SHARE = 8  # under a window, the last rows to write go on alone once they are one in so many
 _GROUP_STEP = 8  # XLA pads products to this for cuBLAS, and would copy the scores to do so
 _SHORTEST = 256  # after the prefix; below this, the weights take far longer to read than the cache
 
@@ -49,6 +51,11 @@ class LayerCaches:
 
     def _replace(self, **changes: object) -> "LayerCaches":
         return self.replace(**changes)  # type: ignore[attr-defined]
+
+    def with_rows(self, subset: Subset, narrow: "LayerCaches") -> "LayerCaches":
+        """After work on the copy that `Unrolled.narrowed` gave."""
+        layers, length = subset.put((self.layers, self.length), (narrow.layers, narrow.length))
+        return self._replace(layers=constrain(layers, "rows", "heads"), length=length)
 
 
 class PrefixLengths(NamedTuple):
@@ -100,6 +107,14 @@ class Unrolled:
         held = (x for x in useful if platform.has_room_for((slots + x) * slot_bytes, _DEVICE_SHARE))
         return [*sorted(held), slots]
 
+    def narrowed(
+        self, subset: Subset, prefix: PrefixLengths, cache: LayerCaches
+    ) -> tuple[PrefixLengths, LayerCaches]:
+        """What `run` takes for only these rows. `cache.with_rows` takes its result back."""
+        shared = prefix.end_of(cache) - cache.length
+        layers = constrain(subset.take(cache.layers), "rows", "heads")
+        return PrefixLengths(subset.take(shared)), LayerCaches(layers, subset.take(cache.length))
+
     def while_any(
         self,
         unfinished: Unfinished[Work],
@@ -114,27 +129,38 @@ class Unrolled:
     def decode_while_any(
         self,
         unfinished: Unfinished[Work],
-        advance: Advance[LayerCaches, Work],
-        prefix: PrefixLengths,
-        cache: LayerCaches,
+        advance: Callable[[PrefixLengths, LayerCaches, Work], tuple[LayerCaches, Work]],
+        context: KVContext,
         work: Work,
     ) -> tuple[LayerCaches, Work]:
-        """As `while_any`, for an `advance` that adds one token."""
+        """As `while_any`, for an `advance` that takes the prefix first and adds one token."""
+        prefix, cache = context.prefix, context.cache
+        few = by_shard(cache.length).shape[1] // _LAST_SHARE if context.block else 0
 
-        def fits(slots: int, loop: tuple[LayerCaches, Work]) -> Array:
-            longest = jnp.where(unfinished(loop[1]), prefix.end_of(loop[0]), -1).max()
-            return (longest >= 0) & (longest < slots)
+        def goes_on(slots: int | None, loop: tuple[LayerCaches, Work]) -> Array:
+            writing = unfinished(loop[1])
+            if not slots:
+                return most_on_a_shard(writing) > few if few else writing.any()
+            longest = jnp.where(writing, prefix.end_of(loop[0]), -1).max()
+            return (goes_on(None, loop) if few else longest >= 0) & (longest < slots)
+
+        def add_tokens(slots: int | None, *loop: Any) -> tuple[LayerCaches, Work]:
+            condition = functools.partial(goes_on, slots)
+            return jax.lax.while_loop(condition, lambda x: advance(prefix, *x), loop)
 
         for slots in cache.short_lengths:
             short = jax.tree.map(lambda x, slots=slots: x[:, :, :slots], cache.layers)
-            part, work = jax.lax.while_loop(
-                functools.partial(fits, slots),
-                lambda loop: advance(*loop),
-                (cache._replace(layers=short), work),
-            )
+            part, work = add_tokens(slots, cache._replace(layers=short), work)
             put_back = functools.partial(jax.lax.dynamic_update_slice, start_indices=(0,) * 4)
             cache = part._replace(layers=jax.tree.map(put_back, cache.layers, part.layers))
-        return self.while_any(unfinished, advance, cache, work)
+        cache, work = add_tokens(None, cache, work)
+        if not few:
+            return cache, work
+        subset = Subset.covering(unfinished(work), few)
+        own, narrow = self.narrowed(subset, prefix, cache)
+        add_token = functools.partial(advance, own)
+        narrow, last = self.while_any(unfinished, add_token, narrow, subset.take(work))
+        return cache.with_rows(subset, narrow), subset.put(work, last)
 
     def run(
         self, weights: Params, tokens: Tokens, prefix: PrefixLengths, cache: LayerCaches

@@ -29,7 +29,8 @@ class TokenBudget:
     @property
     def context_size(self) -> ContextSize:
         """What the engine sizes its cache by."""
-        return ContextSize(self.prefix, self.suffix + self.epilogue, self.usual_suffix, self.chunk)
+        length, rewinds = self.suffix + self.epilogue, self.context.windowed
+        return ContextSize(self.prefix, length, self.usual_suffix, self.chunk, rewinds)
 
     def shared_length(self, system_length: Array, first_prompt_length: Array) -> Array:
         """How many of an episode's first tokens run once for its group."""
