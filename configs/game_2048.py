@@ -34,6 +34,7 @@ TUNED = {
         "algorithm.estimator": "bi_level_gae",
         "algorithm.turn_gamma": 0.3,
         "filter.value": 1.0,
+        "optimizer.actor_rate": 2e-3,
         "optimizer.decay_steps": 100,
         "diagnostics.collapse_every": 0,
     },

@@ -20,6 +20,14 @@ from ragen_jax.text.format import literal, lookup
 from tests.envs import plain_2048 as plain
 from tests.envs.helpers import TAGS, keys, strings, to_string
 
+# By whether a row, and whether a column, holds a pair.
+SAID = {
+    (False, False): "no pairs;",
+    (True, False): "pairs in rows;",
+    (False, True): "pairs in columns;",
+    (True, True): "pairs in rows and columns;",
+}
+
 
 def random_games(env, count, moves):
     """The boards, and the slides between them with their outcomes, by game and then by move."""
@@ -113,19 +121,27 @@ def test_large_numbers_are_shown_whole_and_only_names_are_actions():
     assert f"Reward: 131072.00\n{board}\n" in to_string(episode.message(env, config, after))
 
 
-def test_demonstrations_are_true_and_mostly_random():
-    env = Game2048()
-    boards = jax.tree.map(lambda x: x[:, -1], random_games(env, 1024, 12)[0])
-    shown = jax.jit(jax.vmap(lambda *x: env.demonstrate(*x, 2)))(boards, keys(1024, 1))
+def test_demonstrations_are_true_and_favour_no_way_or_order():
+    env, count = Game2048(), 2**14
+    boards = jax.tree.map(lambda x: x[:, -1], random_games(env, 512, 12)[0])
+    pairs, said = [], []
+    for tiles in boards.tiles.tolist() * (count // 512):
+        pairs.append(tuple(plain.slid(tiles, way)[1] > 0 for way in ("Left", "Up")))
+        ways = [way.lower() for way in plain.NAMES if plain.slid(tiles, way)[0] != tiles]
+        said.append(f"{SAID[pairs[-1]]} can slide {' '.join(ways)};")
+    boards = jax.tree.map(lambda x: x[np.arange(count) % 512], boards)
+    shown = jax.jit(jax.vmap(lambda *x: env.demonstrate(*x, 2)))(boards, keys(count, 1))
+    assert strings(shown.reasoning) == said
     first, second = (strings(jax.tree.map(lambda x, i=i: x[:, i], shown.actions)) for i in (0, 1))
-    guesses = collections.defaultdict(list)
-    for tiles, said, action in zip(boards.tiles, strings(shown.reasoning), first, strict=True):
-        paired = plain.slid(tiles.tolist(), "Left")[1] > 0
-        assert said == ("a row has a pair;" if paired else "no row has a pair;")
-        guesses[paired].append(action == ("Left" if paired else "Down"))
-    clockwise = set(itertools.pairwise((*plain.NAMES, "Up")))
-    rates = guesses[True], guesses[False], [x in clockwise for x in zip(first, second, strict=True)]
-    assert list(map(np.mean, rates)) == pytest.approx([0.1 + 0.9 / 4] * 3, abs=0.05)
+    for in_rows, in_columns in [(True, False), (False, True), (True, True)]:
+        ways = [way for way, own in zip(first, pairs, strict=True) if own == (in_rows, in_columns)]
+        lean = 0.5 / 4 * (in_columns - in_rows)
+        shares = [ways.count(way) / len(ways) for way in plain.NAMES]
+        assert shares == pytest.approx([0.25 + lean, 0.25 - lean] * 2, abs=0.025)
+    counts = collections.Counter(zip(first, second, strict=True))
+    for a, b in itertools.product(plain.NAMES, repeat=2):
+        share = 0.5 / 4 + 0.5 / 3 * (a != b)
+        assert counts[a, b] / first.count(a) == pytest.approx(share, abs=0.025)
 
 
 def test_score_and_largest_tile_are_measured_beside_a_game_without_them():
@@ -133,7 +149,10 @@ def test_score_and_largest_tile_are_measured_beside_a_game_without_them():
     envs = DeviceVectorEnv(specs, 1, EpisodeConfig(), "any")
     episodes, _ = envs.reset(jax.random.key(0))
     board = jax.tree.map(lambda x: x[None], board_of([[2, 64], [8, 0]], 300))
-    found = envs.outcomes(episodes._replace(state=(episodes.state[0], board))).measures
+    episodes = episodes._replace(state=(episodes.state[0], board))
+    plainly = {"success": False, "num_actions": 0}
+    assert envs.endings(episodes) == [plainly, plainly | {"final_score": 300, "max_tile": 64}]
+    found = envs.outcomes(episodes).measures
     np.testing.assert_equal(
         jax.device_get(found), {"final_score": [np.nan, 300], "max_tile": [np.nan, 64]}
     )

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 from ragen_jax.envs.base import Demonstration, Environment, Outcome, hash_array
 from ragen_jax.envs.game_2048 import rules
 from ragen_jax.envs.game_2048.rules import SLIDES, Board
+from ragen_jax.envs.sampling import pick
 from ragen_jax.envs.settings import Game2048Settings
 from ragen_jax.names import SCORE
 from ragen_jax.text.format import integer, join, lookup
@@ -20,13 +21,14 @@ from ragen_jax.text.span import Text, flatten
 
 GOAL = 2048
 LOG_SCALE, NO_CHANGE = 0.1, -0.1
-GUESS_RATE = 0.1  # how often a demonstrated slide follows the guess, and is not a random one
+GUESS_RATE = 0.5  # how often a demonstrated slide follows the guess, and is not a random one
+_PAIRS = ("no pairs;", "pairs in rows;", "pairs in columns;", "pairs in rows and columns;")
 
+_BITS = 2 ** np.arange(len(SLIDES))
 # By the bits of the slides that are possible.
-_LISTS = [
-    ", ".join(f"{way}({name})" for way, name in enumerate(SLIDES) if bits >> way & 1) or "None"
-    for bits in range(2 ** len(SLIDES))
-]
+_WAYS = [np.flatnonzero(bits & _BITS) for bits in range(2 ** len(SLIDES))]
+_LISTS = [", ".join(f"{way}({SLIDES[way]})" for way in ways) or "None" for ways in _WAYS]
+_CAN = [f" can slide {' '.join(SLIDES[x].lower() for x in ways) or 'nowhere'};" for ways in _WAYS]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,7 +101,7 @@ class Game2048(Game2048Settings, Environment[Board]):
         values = integer(state.tiles.ravel(), digits := len(str(self._most_on_board)))
         cells = join(lookup(openings, np.where(columns == 0, rows + 1, 0)), values)
         capacity = self.size * len(openings[-1]) + self.size**2 * (digits + len(", "))
-        possible = rules.possible_slides(state.tiles) @ 2 ** np.arange(len(SLIDES))
+        possible = rules.possible_slides(state.tiles) @ _BITS
         return join(
             "Current 2048 Grid:",
             flatten(cells, capacity),
@@ -114,19 +116,22 @@ class Game2048(Game2048Settings, Environment[Board]):
         return lookup(SLIDES, jax.random.randint(key, (), 0, len(SLIDES)))
 
     def demonstrate(self, state: Board, key: PRNGKeyArray, count: int) -> Demonstration:
-        """Says whether a row has a pair. The guess is Left if so, and otherwise Down.
+        """Says whether rows and columns hold pairs, and which slides would change the board.
 
-        The board is unknown after that, so each later guess is clockwise from the last slide.
+        The guess is to slide along a pair, or without one any way that is possible. The board is
+        unknown after that, so a later guess is any way but the last. No way or order is favoured.
         """
-        paired = rules.has_pair(state.tiles)
-        first = jnp.where(paired, SLIDES.index("Left"), SLIDES.index("Down"))
+        in_columns, in_rows = rules.has_pair(state.tiles.T), rules.has_pair(state.tiles)
+        possible = rules.possible_slides(state.tiles)
+        along = jnp.array([in_columns, in_rows] * 2)  # in the order of SLIDES
+        guess = jnp.where(along.any(), along, possible)
 
         def draw(guess: Array, luck: Array) -> tuple[Array, Array]:
-            way = jnp.where(luck[0] < GUESS_RATE, guess, (luck[1] * len(SLIDES)).astype(int))
-            return (way + 1) % len(SLIDES), way
+            way = pick(guess | (luck[0] >= GUESS_RATE), luck[1])
+            return jnp.arange(len(SLIDES)) != way, way
 
-        _, ways = jax.lax.scan(draw, first, jax.random.uniform(key, (count, 2)))
-        reasoning = lookup(["no row has a pair;", "a row has a pair;"], paired.astype(int))
+        _, ways = jax.lax.scan(draw, guess, jax.random.uniform(key, (count, 2)))
+        reasoning = join(lookup(_PAIRS, in_rows + 2 * in_columns), lookup(_CAN, possible @ _BITS))
         return Demonstration(reasoning, lookup(SLIDES, ways))
 
     def measures(self, state: Board) -> dict[str, Float[Array, ""]]:
