@@ -52,7 +52,8 @@ def build_envs(config: ConfigDict, section: str) -> VectorEnv:
     specs = tuple(
         EnvSpec(tag, from_settings(split, config.envs[tag].to_dict()), 1) for tag in batch.tags
     )
-    own = {field.name: config.rollout[field.name] for field in dataclasses.fields(EpisodeConfig)}
+    names = {field.name for field in dataclasses.fields(EpisodeConfig)} - {"guidance"}
+    own = {name: config.rollout[name] for name in names}
     rules = dataclasses.replace(EpisodeConfig(**own), format=format_of(config, section))
     envs: VectorEnv = (HostVectorEnv if specs[0].on_host else DeviceVectorEnv)(
         specs, batch.group_size, rules, "any" if config.rollout.split == "seed" else split
@@ -146,10 +147,10 @@ def build_method(config: ConfigDict, section: str) -> Method:
     )
 
 
-def build_context(config: ConfigDict, is_chat: bool) -> Context:
+def build_context(config: ConfigDict, rules: EpisodeConfig) -> Context:
     """What a turn sees of the earlier ones."""
     rollout = config.rollout
-    return context_for(rollout.context_mode, rollout.window, rollout.max_turns, is_chat)
+    return context_for(rollout.context_mode, rollout.window, rules.max_turns, rules.is_chat)
 
 
 def build_rollout(
@@ -166,15 +167,14 @@ def build_rollout(
     fits = not positions or settings.max_context <= positions
     require(config, "rollout.max_context", fits, f"at most the model's {positions} positions")
     plan = method.plan(tokenizer, checked_codec(tokenizer, envs, found), envs, found)
-    context = build_context(config, envs.config.is_chat)
+    context = build_context(config, envs.config)
     sizes = settings.max_context, settings.max_reply, context, plan.prefix_tokens
     budget = plan_budget(tokenizer, plan.codec, envs, found, *sizes)
     epilogue, held = plan.epilogue_tokens, budget.prefix + budget.suffix
-    if epilogue and budget.context.windowed:  # the whole episode is read again before it
-        sizes = 2**31, settings.max_reply, Context(settings.max_turns), plan.prefix_tokens
-        epilogue += max(
-            0, plan_budget(tokenizer, plan.codec, envs, found, *sizes).worst_case - held
-        )
+    if epilogue and budget.context.windowed:  # the episode is read again, a context at a time
+        sizes = 2**31, settings.max_reply, Context(envs.config.max_turns), plan.prefix_tokens
+        whole = plan_budget(tokenizer, plan.codec, envs, found, *sizes).worst_case
+        epilogue += max(0, min(whole, settings.max_context) - held)
     budget = dataclasses.replace(budget, epilogue=min(epilogue, (positions or 2**31) - held))
     rollout = RolloutConfig(engine, envs, budget, sampling, plan.rows_per_prefix)
     return plan.method, rollout, plan.codec

@@ -21,11 +21,6 @@ def check_format(config: ConfigDict, section: str) -> None:
             f"Setting rollout.format is 'ragen', but must be auto or chat: {questions[0]} has the "
             f"type {TYPE}."
         )
-    if is_chat and config.strata.enabled:
-        raise InputError(
-            "strata.enabled=True and the chat format do not combine: StraTA asks for its "
-            "strategies and judgments in RAGEN's format."
-        )
 
 
 def _questions(config: ConfigDict, section: str) -> list[str]:

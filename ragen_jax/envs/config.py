@@ -29,6 +29,7 @@ class EpisodeConfig:
     actions_left: str = "playable"
     max_context: int = 3600
     format: str = "ragen"
+    guidance: str = ""  # on how to play, which an evaluation adds to the system prompt
 
     def __post_init__(self) -> None:
         separator = self.action_separator
@@ -52,6 +53,10 @@ class EpisodeConfig:
         """What every reply is forced to start with."""
         return opening_tag(self.enable_think, self.is_chat)
 
+    def guided(self, instruction: str) -> str:
+        """With any `guidance` after it."""
+        return "\n".join(filter(None, [instruction, self.guidance]))
+
     def splits_answer(self, env: AnyEnvironment) -> bool:
         """Whether a reply can hold several actions."""
         return env.splits_answer and not self.is_chat
@@ -69,14 +74,15 @@ class EpisodeConfig:
 def system_prompt(env: AnyEnvironment, config: EpisodeConfig) -> str:
     """The game's rules and notation and, unless it is a plain chat, the format of a reply."""
     if config.is_chat:
-        return env.custom_instruction or "\n".join(filter(None, [env.instruction, env.notation]))
+        own = "\n".join(filter(None, [env.instruction, env.notation]))
+        return config.guided(env.custom_instruction or own)
     limit = config.actions_per_turn(env)
     amount = f"up to {limit} actions split by {config.action_separator}"
     thinking = "your reasoning</think><answer>" if config.enable_think else ""
     answer = f" {config.action_separator} ".join(env.example_actions[:limit])
     lines = (
         env.custom_instruction.strip() or env.instruction,
-        env.notation,
+        config.guided(env.notation),
         f"Keep a reply within {env.token_hint} tokens." if env.token_hint else "",
         f"Reply with {amount if limit > 1 else 'one answer'}, in this form:",
         f"{config.opening_tag}{thinking}{answer}</answer>",

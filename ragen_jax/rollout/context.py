@@ -52,6 +52,7 @@ class Context:
     """The `full` mode: one chat that only grows, so a prompt is what follows the last reply."""
 
     windowed: ClassVar[bool] = False  # each turn is prefilled anew, and trained on as a sequence
+    pins: ClassVar[bool] = False  # the window always begins with the first prompt
 
     turns: int  # that the model sees at most, the current one included
 
@@ -125,6 +126,8 @@ class PinnedWindow(ChatWindow):
     An exchange is a reply and the message that answers it, so a result never loses its call.
     The history has the first prompt, and then replies and messages in turns.
     """
+
+    pins = True
 
     def no_history(self, codec: Codec, rows: int, size: TurnSize) -> Span:
         return _blank((rows, 2 * (self.turns - 1)), _as_chat_turn(codec, size), jnp.int32)
@@ -206,19 +209,6 @@ def close_reply(codec: Codec, reply: Tokens) -> Tokens:
 def without_end_of_turn(codec: Codec, reply: Tokens) -> Tokens:
     """The reply, less the end-of-turn token if the model sampled one."""
     return cut(reply, 0, reply.length - _ends_of_turn(codec, reply))
-
-
-def whole_chat(codec: Codec, messages: Text, replies: Tokens, capacity: int) -> Tokens:
-    """Every turn of each episode as `full` has it, from the first message to the last reply."""
-    ids = codec.encode_turns(messages)
-    played = replies.length > 0
-    goes_on = jnp.pad(played[:, 1:], [(0, 0), (0, 1)])
-    turns = [
-        when(played, frame_ids(codec, ids)),
-        replies,
-        when(goes_on, close_reply(codec, replies)),
-    ]
-    return flatten(concatenate(turns), capacity)
 
 
 def _as_chat_turn(codec: Codec, size: TurnSize) -> int:

@@ -79,9 +79,14 @@ class ModelAgent:
         """With the weights cast and arranged for decoding, which is done once a rollout."""
         return dataclasses.replace(self, weights=self.config.engine.prepare(self.params))
 
+    @property
+    def edge_codec(self) -> Codec:
+        """For the `ids` that `open` and `close` take, of messages that a method may add to."""
+        return self.codec
+
     def begin(self, episodes: Any, messages: Text, keys: Keys) -> RolloutState:
         firsts = first_rows(messages, self.config.envs.group_size)
-        return self.open(messages, self.codec.encode(firsts), keys)
+        return self.open(messages, self.edge_codec.encode(firsts), keys)
 
     def reply(
         self, state: RolloutState, episodes: Any, keys: Keys
@@ -123,19 +128,19 @@ class ModelAgent:
         self, state: RolloutState, records: Record, episodes: Any, keys: Keys
     ) -> Trajectories:
         outcomes = self.config.envs.outcomes(episodes)
-        return self.close(state, records, outcomes, self.codec.encode(state.message), keys)
+        return self.close(state, records, outcomes, self.edge_codec.encode(state.message), keys)
 
     def open(
         self, messages: Text, ids: Tokens, keys: Keys, prefixes: Tokens | None = None
     ) -> RolloutState:
-        """Prefills what episodes share. `ids` are those of each group's first message.
+        """Prefills what episodes share. `ids` are of each group's first message, or each run's.
 
         `prefixes` come between the system prefix and that message, one for each run of rows.
         """
         config, codec, size = self.config, self.codec, self.config.rows_per_prefix
         envs, budget, runs = config.envs, config.budget, config.envs.group_size // size
         tags = jnp.asarray(envs.group_specs.repeat(runs))
-        prompts = repeat_rows(frame_ids(codec, ids), runs)
+        prompts = repeat_rows(frame_ids(codec, ids), len(tags) // len(ids.length))
         shared = take(codec.system_prefixes, tags)
         kv, prefilled = config.engine.open_context(
             self.params,

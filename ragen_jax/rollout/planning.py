@@ -16,6 +16,7 @@ from ragen_jax.text.conversation import ChatEncoder
 from ragen_jax.text.tokenizer import Tokenizer
 
 _WIDEST_CHUNK = 64
+_WINDOW_CHUNKS, _WIDEST_WINDOW_CHUNK = 8, 256  # wide chunks let a few rows fill a pass
 _NARROWEST_CHAT_CHUNK = 16  # a long task is prefilled in these too, however short the results are
 _CHECKED_MESSAGES = 64
 _OTHER_EPISODES = 32
@@ -89,16 +90,19 @@ def plan_budget(
     """Sizes the shared prefix and the prefill chunk for the messages found.
 
     A longer message later on is only slower: what limits an episode is `max_context`.
-    `prefix_tokens` is the most that a method adds to the system prefix.
+    `prefix_tokens` is the most that a method adds to the system prefix or, where messages come
+    packed, to the first of them.
     """
     before, after = int(codec.before_reply.length), int(codec.after_reply.length)
 
     def size_of(message: str) -> int:
         if codec.chat:
-            return len(codec.chat.turn(message, envs.message_capacity))
+            return len(codec.chat.turn(message, envs.message_capacity)) + before
         return len(tokenizer.encode_plain(message)) + before
 
     sizes = [list(map(size_of, one)) for one in found.messages]
+    if codec.chat:
+        sizes, prefix_tokens = [[first + prefix_tokens, *rest] for first, *rest in sizes], 0
     system_prefixes = (codec.system_prefixes.length + prefix_tokens).tolist()
     episodes = list(zip(found.specs, sizes, strict=True))
     if envs.on_host:
@@ -129,6 +133,8 @@ def plan_budget(
     most = context.most_tokens(codec, TurnSize(envs.message_capacity, reply, envs.actions_capacity))
     chunk = -(-(later + _SPARE_TOKENS) // max(2, -(-later // _WIDEST_CHUNK)))
     chunk = max(chunk, _NARROWEST_CHAT_CHUNK * bool(codec.chat))
+    if context.windowed:
+        chunk = max(chunk, min((prompts - shared) // _WINDOW_CHUNKS, _WIDEST_WINDOW_CHUNK))
     suffix = min(max_context - shared, most)
     return TokenBudget(
         shared, suffix, reply, chunk, context, prompts + turns * (reply + _SPARE_TOKENS)

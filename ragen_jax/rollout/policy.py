@@ -33,6 +33,7 @@ def roll_out(
 class _Turn(NamedTuple):
     state: RolloutState
     messages: Tokens | None  # the latest ones' ids, on the host; None before the first reply
+    text: Text  # of the latest ones
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,15 @@ class _Staged:
     @staticmethod
     def of(agent: ModelAgent) -> "_Staged":
         assert agent.codec.host_tokenizer is not None
-        return _Staged(replace(agent, weights=_weights(agent)), agent.codec.host_tokenizer)
+        return _Staged(replace(agent, weights=prepare_stage(agent)), agent.codec.host_tokenizer)
 
     def begin(self, episodes: Any, messages: Text, keys: Keys) -> _Turn:
         firsts = first_rows(messages, self.agent.config.envs.group_size)
-        return _Turn(
-            _open(self.agent, messages, self.agent.codec.encode_on_host(firsts), keys), None
-        )
+        ids = self.agent.edge_codec.encode_on_host(firsts)
+        return _Turn(open_stage(self.agent, messages, ids, keys), None, messages)
 
     def reply(self, turn: _Turn, episodes: Any, keys: Keys) -> tuple[_Turn, Reply, Sampled]:
-        state, sampled = _generate(self.agent, turn.state, episodes.done, keys)
+        state, sampled = generate_stage(self.agent, turn.state, episodes.done, keys)
         tokens, live, last = fetched((sampled.generation.tokens, sampled.live, sampled.last))
         ids, spellings = _as_lists(tokens), self.tokenizer.token_bytes
         texts = [b"".join(spellings[x] for x in own) for own in ids]
@@ -71,13 +71,14 @@ class _Staged:
         self, turn: _Turn, sampled: Sampled, result: TurnResult, messages: Text
     ) -> tuple[_Turn, Record]:
         ids = self.agent.codec.encode_on_host(messages)
-        state, record = _observe(self.agent, turn.state, sampled, result, messages, ids)
-        return _Turn(state, ids), record
+        state, record = observe_stage(self.agent, turn.state, sampled, result, messages, ids)
+        return _Turn(state, ids, messages), record
 
     def finish(self, turn: _Turn, records: Record, episodes: Any, keys: Keys) -> Trajectories:
         outcomes = self.agent.config.envs.outcomes(episodes)
-        inputs = turn.state, records, outcomes._replace(info=None), turn.messages, keys
-        return _close(self.agent, *inputs)._replace(info=outcomes.info)
+        ids = self.agent.edge_codec.encode_on_host(turn.text)
+        inputs = turn.state, records, outcomes._replace(info=None), ids, keys
+        return close_stage(self.agent, *inputs)._replace(info=outcomes.info)
 
 
 def _as_lists(tokens: Tokens) -> list[list[int]]:
@@ -90,28 +91,33 @@ def _placed(state: RolloutState) -> RolloutState:
 
 
 @jax.jit
-def _weights(agent: ModelAgent) -> PyTree:
+def prepare_stage(agent: ModelAgent) -> PyTree:
+    """The weights that decoding takes."""
     return agent.prepared().weights
 
 
 @jax.jit
-def _open(agent: ModelAgent, messages: Text, *inputs: PyTree) -> RolloutState:
+def open_stage(agent: ModelAgent, messages: Text, *inputs: PyTree) -> RolloutState:
+    """`ModelAgent.open`. A first message that fills its room was cut, so it is too long."""
     state = agent.open(messages, *inputs)
     return _placed(state._replace(too_long=state.too_long | (messages.length == messages.capacity)))
 
 
 @partial(jax.jit, donate_argnums=1)
-def _generate(agent: ModelAgent, state: RolloutState, done: Array, keys: Keys) -> PyTree:
+def generate_stage(agent: ModelAgent, state: RolloutState, done: Array, keys: Keys) -> PyTree:
+    """`ModelAgent.generate`."""
     state, sampled = agent.generate(state, done, constrain(keys, "rows"))
     return _placed(state), constrain(sampled, "rows")
 
 
 @partial(jax.jit, donate_argnums=1)
-def _observe(agent: ModelAgent, state: RolloutState, *inputs: PyTree) -> PyTree:
+def observe_stage(agent: ModelAgent, state: RolloutState, *inputs: PyTree) -> PyTree:
+    """`ModelAgent.observe`."""
     state, record = agent.observe(state, *inputs)
     return _placed(state), constrain(record, "rows")
 
 
 @jax.jit
-def _close(agent: ModelAgent, *inputs: PyTree) -> Trajectories:
+def close_stage(agent: ModelAgent, *inputs: PyTree) -> Trajectories:
+    """`ModelAgent.close`."""
     return constrain(agent.close(*inputs), "rows")

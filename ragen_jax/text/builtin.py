@@ -60,11 +60,13 @@ def train_tokenizer(
     return Tokenizer(backend, {"chat_template": CHAT_TEMPLATE, "eos_token": END, "pad_token": END})
 
 
-def train_chat_tokenizer(turns: Iterable[str], replies: Iterable[str], size: int) -> Tokenizer:
+def train_chat_tokenizer(
+    turns: Iterable[str], replies: Iterable[str], size: int, more_tags: tuple[str, ...] = ()
+) -> Tokenizer:
     """For messages of any role. `turns` are as `messages.pack` gives them."""
 
     def trained(texts: Iterable[str]) -> Tokenizer:
-        tokenizer = train_tokenizer(texts, size, (CALL, END_CALL), phrases=False)
+        tokenizer = train_tokenizer(texts, size, (CALL, END_CALL, *more_tags), phrases=False)
         tokenizer.settings["bos_token"] = SPECIAL_TOKENS[0]
         return tokenizer.with_template(OWN_TEMPLATE)
 

@@ -13,10 +13,19 @@ from typing import Any
 from ragen_jax.errors import InputError
 from ragen_jax.names import CALL, END_THINK, THINK
 from ragen_jax.text import chat
-from ragen_jax.text.messages import Message, Preamble, as_reply_text, parsed, unpack, write_call
+from ragen_jax.text.messages import (
+    Message,
+    Preamble,
+    as_reply_text,
+    parsed,
+    unpack,
+    with_text_added,
+    write_call,
+)
 from ragen_jax.text.tokenizer import Tokenizer
 
 _BREAK = "\ufdd0"  # a noncharacter, at which a text is cut before it is encoded
+_OPEN_END = "\ufdd1"  # another, at which it ends
 _ASKED = {"role": "user", "content": chat.USER_MARK}
 
 
@@ -26,6 +35,7 @@ class ChatEncoder:
 
     tokenizer: Tokenizer
     thinks: bool
+    open_ended: bool = False  # a turn stops inside a user's message, so that more can be added
 
     def prefix(self, preamble: Preamble) -> list[int]:
         """The ids that every chat with this preamble begins with."""
@@ -38,7 +48,7 @@ class ChatEncoder:
                 "one that does, or give it a file of your own."
             )
         each = [self._encode(self.render(messages, preamble)) for messages in chats]
-        common = each[0][: _shared_length(each)]
+        common = each[0][: shared_length(each)]
         # The last token may merge with a message's first characters.
         last = self._added.get(common[-1]) if common else None
         return common if last and not last.content.isspace() else common[:-1]
@@ -54,7 +64,9 @@ class ChatEncoder:
     def turn(self, packed: str, most: int) -> list[int]:
         """Of what `pack` gave, less the `prefix`. One that was cut short fills the `most` ids."""
         messages, preamble = unpack(packed)
-        if not messages:
+        if self.open_ended:
+            messages = with_text_added(messages, _OPEN_END)
+        elif not messages:
             return [self.end] * most
         if not preamble:
             return self.later(messages)[:most]
@@ -77,7 +89,7 @@ class ChatEncoder:
             return [*self.tokenizer.encode_plain(message["content"]), self.end]
         before = self.render([_ASKED], Preamble())
         whole = self._rendered([_ASKED, self._defused(message)], add_generation_prompt=False)
-        ids = self._encode(whole[_shared_length([before, whole]) :])
+        ids = self._encode(whole[shared_length([before, whole]) :])
         return [*ids[: ids.index(self.end) if self.end in ids else None], self.end]
 
     def render(self, messages: Sequence[Message], preamble: Preamble | None) -> str:
@@ -118,6 +130,8 @@ class ChatEncoder:
         return list(map(self._defused, value)) if isinstance(value, list | tuple) else value
 
     def _encode(self, text: str) -> list[int]:
+        if self.open_ended and _OPEN_END in text:
+            text = text.rpartition(_OPEN_END)[0]
         return [id_ for piece in text.split(_BREAK) for id_ in self.tokenizer.encode(piece)]
 
     def _prefix_of(self, preamble: Preamble) -> list[int]:
@@ -161,7 +175,8 @@ class ChatEncoder:
         return chat.has_system_role(self.tokenizer)
 
 
-def _shared_length(sequences: Sequence[Sequence]) -> int:
+def shared_length(sequences: Sequence[Sequence]) -> int:
+    """How many first items all of them have in common."""
     columns = enumerate(zip(*sequences, strict=False))
     return next((at for at, x in columns if len(set(x)) > 1), min(map(len, sequences)))
 

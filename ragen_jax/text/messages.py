@@ -84,6 +84,13 @@ def shown(messages: Sequence[Message]) -> str:
     )
 
 
+def with_text_added(messages: Sequence[Message], text: str) -> list[Message]:
+    """At the end of the last message if that is a user's, and otherwise as a new one."""
+    if not messages or messages[-1]["role"] != "user":
+        messages = [*messages, {"role": "user", "content": ""}]
+    return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + text}]
+
+
 def split_reasoning(reply: str) -> tuple[str, str]:
     """The think block's text, and the rest. A template may have opened the block already."""
     reasoning, closed, rest = reply.partition(END_THINK)

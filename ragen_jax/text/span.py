@@ -76,6 +76,20 @@ def when(condition: ArrayLike, span: Span) -> Span:
     return Span(jnp.where(condition[..., None], span.data, 0), jnp.where(condition, span.length, 0))
 
 
+def either(condition: ArrayLike, span: Span, other: Span) -> Span:
+    """`span` where the condition holds, and `other` elsewhere."""
+    condition, capacity = jnp.asarray(condition), max(span.capacity, other.capacity)
+    data = jnp.where(
+        condition[..., None], resize(span, capacity).data, resize(other, capacity).data
+    )
+    return Span(data, jnp.where(condition, span.length, other.length))
+
+
+def at_turn(spans: Span, turn: ArrayLike) -> Span:
+    """From `[episode, turn]`, each episode's own `turn`. The rows stay on their devices."""
+    return jax.vmap(take)(spans, jnp.broadcast_to(turn, len(spans.length)))
+
+
 @functools.partial(jax.jit, static_argnames="capacity")
 def concatenate(parts: Sequence[Span], capacity: int | None = None) -> Span:
     """The parts one after another. Batch axes broadcast; by default everything fits."""

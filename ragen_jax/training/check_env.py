@@ -33,6 +33,6 @@ def _check_tokens(config: ConfigDict, envs: VectorEnv, tokenizer: Tokenizer | No
     tokenizer = tokenizer or builtin_tokenizer(config, envs, found)
     codec, context = (
         checked_codec(tokenizer, envs, found),
-        build.build_context(config, envs.config.is_chat),
+        build.build_context(config, envs.config),
     )
     plan_budget(tokenizer, codec, envs, found, settings.max_context, settings.max_reply, context)

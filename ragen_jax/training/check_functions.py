@@ -17,6 +17,7 @@ from ragen_jax.algos.filters import FilterConfig, filter_groups
 from ragen_jax.algos.records import Batch, TokenBatch
 from ragen_jax.algos.settings import Custom, asked_of
 from ragen_jax.algos.statistics import last_token
+from ragen_jax.envs.config import EpisodeConfig
 from ragen_jax.errors import InputError
 from ragen_jax.extensions import Extension
 from ragen_jax.learner.batches import targets_of
@@ -33,7 +34,11 @@ def check_functions(config: ConfigDict) -> None:
     if own or custom:  # a function that was added to the library may read `custom` too
         with waiting("Trying your functions on a made-up batch"):
             batch = Batch(**_made_up(config), settings=algorithm, custom=custom)
-            inputs = keep, build.build_context(config, is_chat=False), batch
+            inputs = (
+                keep,
+                build.build_context(config, EpisodeConfig(config.rollout.max_turns)),
+                batch,
+            )
             report, broken = jax.jit(lambda x: _rehearse(*inputs[:2], x))(batch)
             if error := calls.non_finite_error(own, report):
                 _rehearse(*inputs)  # outside jit, which finds the line

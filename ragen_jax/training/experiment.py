@@ -180,15 +180,15 @@ def named_model(
 
 def builtin_tokenizer(config: ConfigDict, envs: VectorEnv, found: Survey) -> Tokenizer:
     """A BPE that is trained on all the kinds of text that this run's episodes have."""
+    more, tags = build.build_method(config, "train").vocabulary(envs, _SURVEYED_EPISODES)
     if envs.preambles:
         turns, replies = map(itertools.chain.from_iterable, (found.messages, found.replies))
-        tokenizer = train_chat_tokenizer(turns, replies, config.builtin.vocab_size)
+        tokenizer = train_chat_tokenizer(turns, [*replies, *more], config.builtin.vocab_size, tags)
         return tokenizer.with_template(config.model.chat_template)
     texts = [text for episode in found.messages + found.replies for text in episode]
     instructions = envs.instructions
     texts += [instructions[spec] for spec in found.specs]
     if config.rollout.context_mode == "single_turn":
         texts += [PLAYED + text + END_OF_TURN for episode in found.actions for text in episode]
-    more, tags = build.build_method(config, "train").vocabulary(envs, _SURVEYED_EPISODES)
     tokenizer = train_tokenizer(texts + more, config.builtin.vocab_size, tags)
     return tokenizer.with_template(config.model.chat_template)

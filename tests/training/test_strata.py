@@ -20,7 +20,7 @@ from ragen_jax.evaluation.evaluator import evaluate
 from ragen_jax.mesh import make_mesh
 from ragen_jax.methods.strata import credit
 from ragen_jax.methods.strata.demonstrations import play_planned
-from ragen_jax.methods.strata.text import judgment_request, strategy_request
+from ragen_jax.methods.strata.text import judgment_request, strategy_request, write_judgment
 from ragen_jax.rollout.context import ChatWindow
 from ragen_jax.rollout.policy import roll_out
 from ragen_jax.rollout.scripted import read_texts
@@ -152,7 +152,7 @@ def test_a_judgment_follows_the_whole_episode(experiment, actor):
         ids = whole_ids(played, episode)[0]
         ids += tokenizer.encode(f"<|end|><|user|>{request}")
         ids += tokenizer.encode(f"{judgment_request(False)}<|end|><|assistant|><judgment>")
-        judgment = to_list(take(played.extras.judgments.tokens, episode))
+        judgment = to_list(take(played.extras.judgments.tokens, (episode, 0)))
         logits = plain_logits(rollout.engine.decoder, actor, np.array([ids + judgment]))
         greedy = logits[0, len(ids) - 1 : -1].argmax(-1)
         assert judgment and greedy.tolist() == judgment
@@ -321,7 +321,7 @@ def test_evaluation_samples_a_strategy_an_episode_and_can_swap_them(experiment, 
 def test_demonstrations_judge_the_turns_that_left_their_plan_in_vain():
     envs = build_envs(configured({"rollout.enable_think": True, "train.groups": 8}), "train")
     shown, followed, spared = play_planned(envs, jax.random.key(0), 0), [], 0
-    written = strings(shown.extras.strategies), strings(shown.extras.judgments)
+    written = strings(shown.extras.strategies), strings(write_judgment(shown.extras.strays))
     for strategy, judgment, replies in zip(*written, read_texts(shown.replies), strict=True):
         plan, flagged = set(re.findall("Up|Down|Left|Right", strategy)), []
         for number, reply in enumerate(replies, 1):

@@ -1,5 +1,7 @@
 """StraTA with a sentence encoder, a window of turns, and reasoning before what it writes."""
 
+import itertools
+import json
 from dataclasses import replace
 
 import chex
@@ -9,9 +11,12 @@ import numpy as np
 import optax
 import pytest
 
+from ragen_jax.methods.strata import agent
+from ragen_jax.methods.strata.config import Judgments
+from ragen_jax.methods.strata.prompts import judging_tokens
 from ragen_jax.methods.strata.text import judgment_request
 from ragen_jax.rollout.trajectories import Dialogue
-from ragen_jax.text.span import stack_rows, take, to_list
+from ragen_jax.text.span import Tokens, stack_rows, take, to_list
 from ragen_jax.training.experiment import build_experiment
 from ragen_jax.training.start import initial_actor
 from tests.engine.networks import plain_logits
@@ -104,11 +109,57 @@ def test_a_judgment_reads_the_turns_that_the_window_forgot(experiment, actor):
         ids += tokenizer.encode(strings(played.last_messages)[episode])
         ids += tokenizer.encode(f"{judgment_request(True)}<|end|><|assistant|><think>")
         for part, after in ((judgments.reasoning, "<judgment>"), (judgments.tokens, "")):
-            tokens = to_list(take(part, episode))
+            tokens = to_list(take(part, (episode, 0)))
             logits = plain_logits(rollout.engine.decoder, actor, np.array([ids + tokens]))
             assert tokens and logits[0, len(ids) - 1 : -1].argmax(-1).tolist() == tokens
             ids += tokens + tokenizer.encode(after)
     assert judgments.readable.all()
+
+
+def test_an_episode_that_outgrows_the_context_is_judged_in_parts(experiment, actor):
+    rollout, tokenizer = experiment.rollout, experiment.tokenizer
+    whole = play(experiment, actor, rollout)
+    turns = whole.dialogue.prompts.length[:, 0] + whole.dialogue.replies.length[:, 0]
+    length = judging_tokens(experiment.codec, experiment.method.config) + int(3.3 * turns.max())
+    suffix = min(rollout.budget.suffix, length)
+    budget = replace(rollout.budget, suffix=suffix, epilogue=length - suffix)
+    sampling = replace(rollout.sampling, temperature=0)
+    played = play(experiment, actor, replace(rollout, budget=budget, sampling=sampling))
+    judgments, longest = played.extras.judgments, np.flatnonzero(played.played[:, 2])
+    assert len(longest)
+    for episode in longest[::5]:
+        messages = strings(take(played.turns.messages, episode))
+        messages.append(strings(played.last_messages)[episode])
+        firsts, flagged = np.flatnonzero(judgments.tokens.length[episode]).tolist(), []
+        assert firsts == [0, 2]
+        for first, stop in itertools.pairwise([*firsts, 3]):
+            ids = to_list(take(played.dialogue.system_prefixes, episode))
+            for turn in range(first, stop):
+                ids += tokenizer.encode(f"{messages[turn]}<|end|><|assistant|><answer>")
+                ids += to_list(take(played.dialogue.replies, (episode, turn)))
+                ids += tokenizer.encode("<|end|><|user|>")
+            request = judgment_request(True, is_over=stop == 3)
+            ids += tokenizer.encode(messages[stop])
+            ids += tokenizer.encode(f"{request}<|end|><|assistant|><think>")
+            thought = to_list(take(judgments.reasoning, (episode, first)))
+            ids += thought + tokenizer.encode("</think>" * ("</" not in tokenizer.decode(thought)))
+            ids += tokenizer.encode("<judgment>")
+            tokens = to_list(take(judgments.tokens, (episode, first)))
+            logits = plain_logits(rollout.engine.decoder, actor, np.array([ids + tokens]))
+            assert logits[0, len(ids) - 1 : -1].argmax(-1).tolist() == tokens
+            listed = json.loads(tokenizer.decode(tokens).removesuffix("</judgment>"))
+            flagged += [number + 1 in listed for number in range(stop - first)]
+        assert judgments.flagged[episode].tolist() == flagged
+
+
+def test_a_parts_numbers_count_from_its_first_turn():
+    texts, none = Tokens(np.zeros((2, 4, 1), int), np.zeros((2, 4), int)), np.zeros((2, 4), bool)
+    so_far = Judgments(None, texts, np.array([True, True]), none | np.eye(2, 4, dtype=bool))
+    second = np.array([[False, True, False, False], none[0]])
+    part = Judgments(None, stack_rows([[7], []]), np.array([True, False]), second)
+    joined = agent._with_part(so_far, part, np.array([2, 4]), np.array([4, 4]))
+    assert np.argwhere(joined.flagged).tolist() == [[0, 0], [0, 3], [1, 1]]
+    assert joined.readable.all() and np.argwhere(joined.tokens.length).tolist() == [[0, 2]]
 
 
 def test_each_turn_is_a_sample_and_a_strategy_with_its_reasoning_is_one(experiment, actor, played):

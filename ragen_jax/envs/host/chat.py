@@ -60,6 +60,9 @@ class ChatEpisode(HostEpisode):
     def _open(self, observation: Observation) -> None:
         messages, preamble = _as_list(observation), preamble_of(self.env, self.config)
         has_own = messages[0]["role"] == "system"
+        if has_own:
+            own = messages[0] | {"content": self.config.guided(messages[0]["content"])}
+            messages = [own, *messages[1:]]
         if has_own and preamble.system not in (None, messages[0]["content"]):
             if not self.env.custom_instruction:
                 self.failure = Failure("reset gives a system prompt, so set own_system_prompts")

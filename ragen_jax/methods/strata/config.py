@@ -45,11 +45,14 @@ class Strategies(NamedTuple):
 
 
 class Judgments(NamedTuple):
-    """They are no part of the dialogue, and so never trained on."""
+    """They are no part of the dialogue, and so never trained on.
 
-    reasoning: Tokens | None
-    tokens: Tokens
-    readable: Bool[Array, " episode"]
+    Under a window an episode may be judged in parts. Each part's texts are at its first turn.
+    """
+
+    reasoning: Tokens | None  # [episode, turn]
+    tokens: Tokens  # [episode, turn]
+    readable: Bool[Array, " episode"]  # all of its parts are
     flagged: Bool[Array, "episode turn"]
 
 

@@ -57,7 +57,10 @@ def _estimating(algorithm: AlgorithmConfig, function: Callable, min_std: float) 
 def scaled_returns(
     strata: StrataConfig, measured: Measured, config: LearnerConfig, trajectories: Trajectories
 ) -> Results:
-    """Returns without penalties, scaled from their environment's range to [0, 1]."""
+    """Returns without penalties, scaled from their environment's range to [0, 1].
+
+    Where that has no end, it is [0, 1], widened to hold the task's returns.
+    """
     low, high = np.array(measured.return_ranges)[list(config.group_specs)].T[..., None, None]
     counted, rewards = trajectories.counted.reshape(len(low), -1), trajectories.turns.rewards
     returns = total(rewards.reshape(*counted.shape, -1), counted)
@@ -65,7 +68,13 @@ def scaled_returns(
     counted = counted.reshape(len(low), strata.strategies, -1)
     by_strategy = total(rewards.reshape(*counted.shape, -1), counted)
     returns = jnp.where(tied, returns.reshape(counted.shape), by_strategy)
-    return jnp.clip((returns - low) / np.where(high > low, high - low, 1), 0, 1)
+    low = jnp.where(
+        np.isinf(low), returns.min((1, 2), keepdims=True, where=counted, initial=0), low
+    )
+    high = jnp.where(
+        np.isinf(high), returns.max((1, 2), keepdims=True, where=counted, initial=1), high
+    )
+    return jnp.clip((returns - low) / jnp.where(high > low, high - low, 1), 0, 1)
 
 
 def of_turns(

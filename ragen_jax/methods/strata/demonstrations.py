@@ -18,7 +18,7 @@ from ragen_jax.envs.host.episodes import HostEpisode
 from ragen_jax.envs.host_vector import SCRIPTED_BYTES
 from ragen_jax.envs.keys import turn_keys
 from ragen_jax.envs.vector import Script, VectorEnv
-from ragen_jax.methods.strata.text import END_STRATEGY, write_judgment
+from ragen_jax.methods.strata.text import END_STRATEGY
 from ragen_jax.rollout.episodes import Keys, one_program_if_possible, run_episodes
 from ragen_jax.rollout.scripted import ScriptedAgent
 from ragen_jax.rollout.trajectories import Transcripts
@@ -35,7 +35,7 @@ class Written(NamedTuple):
 
     facts: Text  # the reasoning before a strategy
     strategies: Text
-    judgments: Text
+    strays: Bool[Array, "episode turn"]  # those that its judgment lists
 
 
 @one_program_if_possible
@@ -60,7 +60,7 @@ class _Planner(ScriptedAgent):
         return replies, strays & ~episodes.done
 
     def extras(self, plans: tuple, notes: Bool[Array, "rows turn"]) -> Written:
-        return Written(plans[0], plans[1], write_judgment(notes))
+        return Written(plans[0], plans[1], notes)
 
 
 class _HostPlanner(ScriptedAgent):
@@ -70,6 +70,8 @@ class _HostPlanner(ScriptedAgent):
     def write(self, plans: list, episodes: HostBatch, keys: Keys) -> tuple[Text, np.ndarray]:
         def reply(episode: HostEpisode, plan: list[str]) -> tuple[str, bool]:
             reasoning, actions = episode.demonstrate()
+            if episode.config.is_chat and episode.num_turns:  # a plan is of a chat's first reply
+                return episode.as_reply(reasoning, actions), False
             if plan and episode.rng.random() < _FOLLOW_RATE:
                 actions = episode.rng.choices(plan, k=episode.config.actions_per_turn(episode.env))
             return episode.as_reply(reasoning, actions), not set(actions) <= set(plan)
@@ -81,7 +83,7 @@ class _HostPlanner(ScriptedAgent):
         between = f" {self.envs.config.action_separator} "
         texts = [f"{facts}\n{between.join(plan)}{END_STRATEGY}".lstrip() for facts, plan in plans]
         facts = as_text([facts for facts, _ in plans], SCRIPTED_BYTES)
-        return Written(facts, as_text(texts, SCRIPTED_BYTES), write_judgment(notes))
+        return Written(facts, as_text(texts, SCRIPTED_BYTES), notes)
 
 
 def _draw_plan(

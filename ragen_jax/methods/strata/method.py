@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array, Key
 
 from ragen_jax.algos.calls import Report
@@ -26,6 +27,7 @@ from ragen_jax.rollout.planning import Survey, plan_budget
 from ragen_jax.rollout.trajectories import Trajectories, Transcripts
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.format import as_strings
+from ragen_jax.text.messages import shown, with_text_added
 from ragen_jax.text.parse import END_THINK
 from ragen_jax.text.span import Tokens
 from ragen_jax.text.tokenizer import Tokenizer
@@ -41,16 +43,11 @@ class StraTA(Method):
     measured: credit.Measured = None  # type: ignore[assignment]  # until `plan`
 
     def plan(self, tokenizer: Tokenizer, codec: Codec, envs: VectorEnv, found: Survey) -> Plan:
-        config, reasons = self.config, self.config.max_reasoning > 0
-        codec = prompts.with_tables(codec, tokenizer, envs.config.enable_think, config)
+        config = self.config
+        codec = prompts.with_tables(codec, tokenizer, envs.config, config)
         longest = max(len(tokenizer.encode_plain(x)) for one in found.messages for x in one)
-
-        def most_written(request: prompts.Request, cap: int) -> int:
-            tags = codec.extras.end_of_reasoning.capacity + request.tag.capacity
-            return cap + reasons * (config.max_reasoning + tags)
-
-        strategy, judgment = codec.extras.strategy, codec.extras.judgment
-        asking, most = prompts.asking(codec, strategy), most_written(strategy, config.max_strategy)
+        asking = prompts.asking(codec, codec.extras.strategy)
+        most = prompts.most_written(codec, config, codec.extras.strategy, config.max_strategy)
         budget = plan_budget(tokenizer, asking, envs, found, 2**31, most, Context(1))
         room = budget.usual_suffix + longest // 2
         if envs.on_host:  # a task may be far longer than those seen
@@ -61,14 +58,13 @@ class StraTA(Method):
             system_lengths=tuple(codec.system_prefixes.length.tolist()),
         )
         judging = longest * 5 // 4  # no survey has last messages
-        judging += codec.after_reply.capacity + judgment.before_reply.capacity
-        judging += most_written(judgment, config.max_judgment)
+        judging += codec.after_reply.capacity + prompts.judging_tokens(codec, config)
+        around = *codec.extras.around_strategy, *[codec.extras.line_end] * bool(codec.chat)
         return Plan(
             method=replace(self, measured=measured),
             codec=codec,
             rows_per_prefix=envs.group_size // config.strategies,
-            prefix_tokens=config.max_strategy
-            + sum(x.capacity for x in codec.extras.around_strategy),
+            prefix_tokens=config.max_strategy + sum(x.capacity for x in around),
             epilogue_tokens=judging * bool(config.max_judgment),
         )
 
@@ -101,12 +97,13 @@ class StraTA(Method):
 
     def vocabulary(self, envs: VectorEnv, episodes: int) -> tuple[list[str], tuple[str, ...]]:
         envs, texts = envs.briefly(), []
-        reasons = self.config.max_reasoning > 0
-        fixed = [text.strategy_request(reasons), text.judgment_request(reasons)]
+        asks = self.config.max_reasoning > 0, envs.config.is_chat
+        fixed = [text.strategy_request(*asks), text.judgment_request(*asks)]
         fixed.append(text.BEFORE_STRATEGY)
         for first in range(0, 1 if envs.on_host else episodes, envs.groups):
-            shown = play_planned(envs, jax.random.key(0), first)
-            parts = shown.extras.strategies, shown.extras.judgments, shown.last_messages
+            played = play_planned(envs, jax.random.key(0), first)
+            parts = [played.extras.strategies, text.write_judgment(played.extras.strays)]
+            parts += [played.last_messages] * (not envs.preambles)  # those would be JSON
             texts += [x for part in parts for x in as_strings(part)]
             texts += fixed * envs.groups
         return texts, text.TAGS
@@ -117,15 +114,35 @@ class StraTA(Method):
         strategy, judgment = episode.extras
         plan, closed, _ = (written := spell(strategy.tokens)).partition(text.END_STRATEGY)
         ending = text.END_STRATEGY * (not closed) + text.AFTER_STRATEGY
-        history[0]["state"] = text.BEFORE_STRATEGY + written + ending + history[0]["state"]
-        metrics = {"strategy": plan, "strategy_is_valid": bool(strategy.valid)}
+        _add_strategy(history[0], text.BEFORE_STRATEGY + written + ending)
+        spent = [episode.dialogue.replies, *(x.tokens for x in (strategy, strategy.reasoning) if x)]
+        metrics: dict[str, Any] = {"strategy": plan, "strategy_is_valid": bool(strategy.valid)}
+        metrics["total_tokens"] = sum(int(x.length.sum()) for x in spent)
         if strategy.reasoning:
             metrics["strategy_reasoning"] = spell(strategy.reasoning.tokens).partition(END_THINK)[0]
         if judgment and judgment.reasoning:
-            metrics["judgment_reasoning"] = spell(judgment.reasoning).partition(END_THINK)[0]
+            metrics["judgment_reasoning"] = _of_parts(judgment.reasoning, spell, END_THINK)
         if judgment:
-            verdict = spell(judgment.tokens).partition(text.END_JUDGMENT)[0]
+            verdict = _of_parts(judgment.tokens, spell, text.END_JUDGMENT)
             metrics |= {"judgment": verdict, "judgment_is_valid": bool(judgment.readable)}
             for turn, flagged in zip(history[:-1], judgment.flagged.tolist(), strict=False):
                 turn["flagged"] = flagged
         return metrics
+
+
+def _add_strategy(first: dict[str, Any], strategy: str) -> None:
+    """Where the model read it."""
+    if "messages" not in first:
+        first["state"] = strategy + first["state"]
+        return
+    messages = with_text_added(first["messages"], "\n" + strategy)
+    first |= {"messages": messages, "state": shown(messages)}
+
+
+def _of_parts(texts: Tokens, spell: Callable[[Tokens], str], end: str) -> str:
+    """A line for each part of an episode. All but the first say where their numbers begin."""
+    return "\n".join(
+        f"From turn {turn + 1}: " * bool(turn)
+        + spell(Tokens(*(x[turn] for x in texts))).partition(end)[0]
+        for turn in np.flatnonzero(texts.length)
+    )

@@ -14,24 +14,25 @@ TAGS = STRATEGY, END_STRATEGY, JUDGMENT, END_JUDGMENT = METHOD_TAGS
 
 BEFORE_STRATEGY, AFTER_STRATEGY = f"Follow your strategy.\n{STRATEGY}", "\n"
 
+_NOUN = {False: "game", True: "task"}
 _REASONING = f"{THINK}your reasoning{END_THINK}"
 _START, _OPENED, _NUMBER, _AFTER_NUMBER, _AFTER_COMMA, _CLOSED, _BAD = range(7)
 _BYTES_A_TURN, _SPARE_BYTES = 8, 64
 
 
-def strategy_request(reasons: bool) -> str:
+def strategy_request(reasons: bool, is_chat: bool = False) -> str:
     """It follows the first message."""
     return (
-        "\nDo not act yet. First write a short strategy for the whole game, in this form:\n"
-        f"{_REASONING * reasons}{STRATEGY}your plan{END_STRATEGY}"
+        f"\nDo not act yet. First write a short strategy for the whole {_NOUN[is_chat]}, in this "
+        f"form:\n{_REASONING * reasons}{STRATEGY}your plan{END_STRATEGY}"
     )
 
 
-def judgment_request(reasons: bool) -> str:
-    """It follows the last message."""
+def judgment_request(reasons: bool, is_chat: bool = False, is_over: bool = True) -> str:
+    """It follows the last message that the judge reads."""
     return (
-        "\nThe game is over. Count your replies from 1, and list those that neither followed your "
-        "strategy nor advanced the task, in this form:\n"
+        f"\nThe {_NOUN[is_chat]} {'is over' if is_over else 'goes on'}. Count your replies from 1, "
+        "and list those that neither followed your strategy nor advanced the task, in this form:\n"
         f"{_REASONING * reasons}{JUDGMENT}[2, 5]{END_JUDGMENT}"
     )
 

@@ -31,6 +31,7 @@ class Questions(TaskSet[Question]):
     time_limit = 600.0
     trims_answer = False
     pays_format_penalty = False
+    return_range = -math.inf, math.inf  # a user's reward functions can give anything
 
     def __init__(
         self,
