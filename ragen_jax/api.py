@@ -24,7 +24,8 @@ from ragen_jax.evaluation import export as exporting
 from ragen_jax.evaluation import session
 from ragen_jax.evaluation.agents import ScriptAgent, function_agent
 from ragen_jax.evaluation.episodes import as_json_lines
-from ragen_jax.evaluation.evaluator import Result, metrics_by_tag
+from ragen_jax.evaluation.eval_sets import Result
+from ragen_jax.evaluation.evaluator import metrics_by_tag
 from ragen_jax.evaluation.models import open_checkpoint, open_model, run_config
 from ragen_jax.evaluation.policy import Policy as Policy
 from ragen_jax.files import is_replaceable, user_path

@@ -42,4 +42,5 @@ def has_window(mode: str, window: int, max_turns: int) -> bool:
 
 
 SPLITS = ("val", "train")  # whose levels an evaluation plays
+EVAL_METHODS = ("plain", "react", "reflexion")
 SCRIPTS = ("solver", "random")  # the agents that need no model

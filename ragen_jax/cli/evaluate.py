@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ragen_jax.cli import runtime, settings
 from ragen_jax.errors import InputError
-from ragen_jax.names import SCRIPTS, SPLITS
+from ragen_jax.names import EVAL_METHODS, SCRIPTS, SPLITS
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -29,6 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split", choices=SPLITS, default="val", help="train plays the training levels"
     )
+    parser.add_argument("--method", choices=EVAL_METHODS, help="how the agent is prompted")
     other = parser.add_argument_group("another agent", "It plays in place of the model.")
     one = other.add_mutually_exclusive_group()
     one.add_argument("--agent", choices=SCRIPTS, help="one of the baselines")
@@ -42,7 +43,7 @@ def run(flags: argparse.Namespace) -> int:
     from ragen_jax.config.stored import make_playable
     from ragen_jax.config.validation import refuse_idle_settings, validate_evaluation
 
-    given = {"api.url": flags.api, "api.model": flags.api_model}
+    given = {"api.url": flags.api, "api.model": flags.api_model, "eval.method": flags.method}
     flags.overrides |= {name: x for name, x in given.items() if x is not None}
     named = flags.config is not None or flags.config_name is not None
     # Before JAX is imported, so that a typo is answered at once.

@@ -40,6 +40,7 @@ _ALONE = {"train.group_size": (1,)}
 _NORMALIZED = {"algorithm.normalize": Not(("identity",))}
 _SOFT = {"filter.strategy": ("soft",)}
 _STRATA = {"strata.enabled": (True,)}
+_PROMPTED = {"eval.method": Not(("plain",))}
 _SPREADS = Having(filter_scores, compares=True)
 _OWN_REWARDS = "StraTA has rewards of its own"
 _BY_SPREAD = "a group of one has no spread to be chosen by"
@@ -48,6 +49,11 @@ _NO_TOTAL = "normalisation is of an episode's total, and this keeps each turn's 
 CONFLICTS_IN_PLAY = (  # these hold for evaluation too
     Conflict(
         {"eval.swap_strategies": (True,), "strata.enabled": (False,)}, "there are no strategies"
+    ),
+    Conflict(_PROMPTED | _STRATA, "StraTA has prompts of its own"),
+    Conflict(
+        _PROMPTED | {"rollout.enable_think": (False,)},
+        "ReAct reasons before each action, so turn that on and give rollout.max_reply room for it",
     ),
     Conflict(
         {"model.step": Not(("latest",)), "model.path": ("builtin",)}, "only a run folder has steps"

@@ -201,6 +201,11 @@ _TABLE: dict[str, tuple[Any, Limit, str]] = {
     "eval.top_k": (0, between(0, 2**20),
         "Only this many tokens are sampled from, before top-p applies. 0 turns it off."),
     "eval.swap_strategies": (False, ANY, "Each level is played under another level's strategy."),
+    "eval.method": ("plain", one_of(*names.EVAL_METHODS),
+        "With `react`, the agent is asked to think and then take one action in each turn. "
+        "`reflexion` also retries a failed episode with the agent's notes on it."),
+    "eval.trials": (3, between(2, 64), "Reflexion plays an episode up to this many times."),
+    "eval.max_reflection": (256, TOKENS, "A local model's reflection is cut at this many tokens."),
 
     "api.url": ("", _URL,
         "Evaluation plays a model behind this OpenAI-compatible endpoint, and no local one."),

@@ -73,6 +73,8 @@ def validate_evaluation(config: ConfigDict, collapse: bool) -> None:
     validate_each(config)
     reasons = config.rollout.enable_think or not collapse
     require(config, "rollout.enable_think", reasons, "on for the collapse measures")
+    has_ids = config.eval.method != "reflexion" or not collapse
+    require(config, "eval.method", has_ids, "plain or react for the collapse measures")
 
 
 def validate_outside_agent(config: ConfigDict, collapse: bool) -> None:

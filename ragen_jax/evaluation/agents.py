@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
+from ragen_jax.envs.keys import turn_keys
 from ragen_jax.envs.vector import Outcomes, Script, VectorEnv
 from ragen_jax.errors import InputError
 from ragen_jax.evaluation.episodes import Episode, outcome_metrics, row_of
-from ragen_jax.evaluation.eval_sets import EvalSet, Tick
-from ragen_jax.evaluation.evaluator import Result
+from ragen_jax.evaluation.eval_sets import EvalSet, Result, Tick
 from ragen_jax.evaluation.scoring import LONGEST_REPLY
 from ragen_jax.evaluation.text_agent import Answer, Log, Player, TextAgent, Turn
 from ragen_jax.rollout.context import Context
@@ -21,13 +21,34 @@ from ragen_jax.text.format import as_strings
 from ragen_jax.text.messages import Message, as_messages, as_reply_text
 from ragen_jax.text.span import Text
 
+TOKEN_COUNTS = ("prompt_tokens", "completion_tokens")
+
+
+class Place(NamedTuple):
+    """Where in an evaluation a request is made. Two chats may be equal."""
+
+    tag: str
+    episode: int
+    turn: int
+    purpose: str
+    trial: int
+
 
 class Prompt(NamedTuple):
     """What one episode asks of a chat agent."""
 
     chat: list[Message]
     tools: list[dict[str, Any]]
-    place: tuple[str, int, int]  # its tag, its number there and its turn, as chats may be equal
+    place: Place
+    max_tokens: int = 0  # with this it asks for free text, and not for a reply in a game
+
+
+class Attempt(NamedTuple):
+    """One play of a chunk's episodes."""
+
+    purpose: str = ""
+    trial: int = 0
+    notes: Mapping[int, str] | None = None  # for the rows that play; by default all, with none
 
 
 class OutsideAgent(Protocol):
@@ -35,8 +56,8 @@ class OutsideAgent(Protocol):
 
     name: str
 
-    def player(self, envs: VectorEnv, context: Context, first_episode: int) -> Player:
-        """For one chunk of episodes."""
+    def player(self, chunk: "Chunk", attempt: Attempt) -> Player:
+        """For one play of one chunk."""
 
 
 @dataclasses.dataclass
@@ -46,12 +67,12 @@ class ChatAgent:
     name: str
     answer: Callable[[list[Prompt], VectorEnv], Sequence[Answer | None]]
 
-    def player(self, envs: VectorEnv, context: Context, first_episode: int) -> Player:
+    def player(self, chunk: "Chunk", attempt: Attempt) -> Player:
         def prompt(turn: Turn, row: int) -> Prompt:
-            log, place = turn.logs[row], (envs.specs[0].tag, first_episode + row, turn.number)
-            return Prompt(log.chat(envs, context), log.tools, place)
+            log, place = turn.logs[row], chunk.place(row, turn.number, *attempt[:2])
+            return Prompt(log.chat(chunk.envs, chunk.context), log.tools, place)
 
-        return lambda turn: self.answer([prompt(turn, row) for row in turn.waiting], envs)
+        return lambda turn: self.answer([prompt(turn, row) for row in turn.waiting], chunk.envs)
 
 
 @dataclasses.dataclass
@@ -60,11 +81,11 @@ class ScriptAgent:
 
     name: str
 
-    def player(self, envs: VectorEnv, context: Context, first_episode: int) -> Player:
-        spec, solves = envs.specs[0], self.name == "solver"
+    def player(self, chunk: "Chunk", attempt: Attempt) -> Player:
+        spec, solves = chunk.envs.specs[0], self.name == "solver"
         if not (spec.has_solver if solves else spec.acts_at_random):
             raise InputError(f"{spec.tag} has no {self.name} agent for these levels.")
-        envs = dataclasses.replace(envs, shows_solutions=solves)
+        envs = dataclasses.replace(chunk.envs, shows_solutions=solves)
         script = Script.DEMONSTRATION if solves else Script.RANDOM
 
         def play(turn: Turn) -> list[Answer]:
@@ -112,50 +133,83 @@ def as_answer(reply: Any, envs: VectorEnv) -> Answer:
     return Answer(text, message=message if "tool_calls" in message else plain)
 
 
-def evaluate_agent(
-    eval_sets: Sequence[EvalSet], agent: OutsideAgent, context: Context, tick: Tick = int
-) -> list[Result]:
-    """On the levels, and with the luck, that a model gets. Groups are numbered on over the tags."""
-    results, groups = [], 0
-    for eval_set in eval_sets:
-        played, size = list(_play(eval_set, agent, context, tick)), eval_set.envs.group_size
-        counts = sorted({name for log, _ in played for x in log.answers for name in x.tokens})
-        episodes = [
-            _as_episode(eval_set.envs, log, outcome, counts, groups + index // size)
-            for index, (log, outcome) in enumerate(played)
-        ]
-        results.append(Result(eval_set, episodes, [*(played[0][1].measures or ()), *counts]))
-        groups += eval_set.groups
-    return results
+@dataclasses.dataclass
+class Chunk:
+    """The episodes that an agent plays at a time, on the levels and with the luck of a model."""
+
+    envs: VectorEnv
+    agent: OutsideAgent
+    context: Context
+    seed: int
+    first: int  # group, within its tag
+    rows: int  # any others only fill the batch
+    first_group: int  # of its tag, since groups are numbered on over the tags
+    measures: Sequence[str] = ()  # the environment's, once it has been played
+
+    def place(self, row: int, turn: int, purpose: str, trial: int) -> Place:
+        """Of a request by the episode in `row`."""
+        episode = self.first * self.envs.group_size + row
+        return Place(self.envs.specs[0].tag, episode, turn, purpose, trial)
+
+    def play(self, attempt: Attempt) -> dict[int, Episode]:
+        """By row. A later trial has the same starts and, on the device, luck of its own."""
+        notes = dict.fromkeys(range(self.rows), "") if attempt.notes is None else attempt.notes
+        if not notes:
+            return {}
+        envs, player = self.envs, self.agent.player(self, attempt)
+        episodes, keys = envs.reset(jax.random.key(self.seed), self.first)
+        if attempt.trial:
+            keys = turn_keys(keys, envs.config.max_turns + attempt.trial)[1]
+        logs, episodes = run_episodes(envs, TextAgent(envs, player, notes), episodes, keys)
+        outcomes, first = jax.device_get(envs.outcomes(episodes)), self.first_group + self.first
+        self.measures = list(outcomes.measures or ())
+        return {
+            row: _as_episode(envs, logs[row], row_of(outcomes, row), first + row // envs.group_size)
+            for row in notes
+        }
 
 
-def _play(
-    eval_set: EvalSet, agent: OutsideAgent, context: Context, tick: Tick
-) -> Iterator[tuple[Log, Outcomes]]:
+def chunks_of(
+    eval_set: EvalSet, agent: OutsideAgent, context: Context, first_group: int
+) -> Iterator[Chunk]:
+    """All of a tag's episodes."""
     envs = dataclasses.replace(eval_set.envs, whole_texts=True)
     for first in eval_set.chunks:
         rows = min(envs.groups, eval_set.groups - first) * envs.group_size
-        text_agent = TextAgent(envs, agent.player(envs, context, first * envs.group_size), rows)
-        starts = envs.reset(jax.random.key(eval_set.seed), first)
-        logs, episodes = run_episodes(envs, text_agent, *starts)
-        outcomes = jax.device_get(envs.outcomes(episodes))
-        yield from ((log, row_of(outcomes, row)) for row, log in enumerate(logs))
-        tick(rows)
+        yield Chunk(envs, agent, context, eval_set.seed, first, rows, first_group)
 
 
-def _as_episode(
-    envs: VectorEnv, log: Log, outcome: Outcomes, counts: Sequence[str], group: int
-) -> Episode:
-    tokens = collections.Counter(dict.fromkeys(counts, 0))
+def evaluate_agent(
+    eval_set: EvalSet, agent: OutsideAgent, context: Context, first_group: int, tick: Tick
+) -> Result:
+    """One try at each episode."""
+    episodes: list[Episode] = []
+    for chunk in chunks_of(eval_set, agent, context, first_group):
+        episodes += chunk.play(Attempt()).values()
+        tick(chunk.rows)
+    return as_result(eval_set, episodes, chunk.measures)
+
+
+def as_result(eval_set: EvalSet, episodes: list[Episode], measures: Sequence[str]) -> Result:
+    """A count of tokens that any episode has is 0 in the others."""
+    counts = [name for name in TOKEN_COUNTS if any(name in x.metrics for x in episodes)]
+    for _, metrics, _ in episodes:
+        metrics |= {name: metrics.get(name, 0) for name in counts}
+        metrics["n_tokens"] = metrics.get("completion_tokens")
+    return Result(eval_set, episodes, [*measures, *counts])
+
+
+def _as_episode(envs: VectorEnv, log: Log, outcome: Outcomes, group: int) -> Episode:
+    tokens = collections.Counter[str]()
     for answer in log.answers:
         tokens.update(answer.tokens)
-    history = [{"system": envs.instructions[0], **log.history[0]}, *log.history[1:]]
+    history = log.with_system(envs)
     own = {
         "entropy": None,
         "n_tokens": tokens.get("completion_tokens"),
         "cut_replies": sum(answer.cut for answer in log.answers),
-        "truncated": False,
-        "too_long": False,
+        "truncated": log.truncated and bool(log.answers),
+        "too_long": log.truncated and not log.answers,
         "request_failed": log.unanswered,
         **tokens,
     }

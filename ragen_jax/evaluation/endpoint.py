@@ -15,12 +15,11 @@ from ml_collections import ConfigDict
 from ragen_jax.envs.host.secrets import masked
 from ragen_jax.envs.vector import VectorEnv
 from ragen_jax.errors import InputError, first_line, needs_extra
-from ragen_jax.evaluation.agents import Prompt, as_answer
+from ragen_jax.evaluation.agents import TOKEN_COUNTS, Prompt, as_answer
 from ragen_jax.evaluation.journal import Journal
 from ragen_jax.evaluation.text_agent import Answer
 from ragen_jax.text.messages import Message, as_reply_text, parsed, shown
 
-TOKEN_COUNTS = ("prompt_tokens", "completion_tokens")
 _OF_EVERY_REQUEST = (401, 402, 404, 405)  # the key, the account, the address or the model
 _OF_ONE_REQUEST = (400, 403, 413, 422)  # such as a chat that is too long, or is moderated
 _MOST_IN_A_ROW = 16  # failures, before the server counts as gone

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -15,7 +15,9 @@ from ragen_jax.envs.device_vector import DeviceVectorEnv
 from ragen_jax.envs.spec import EnvSpec
 from ragen_jax.envs.vector import Script, VectorEnv
 from ragen_jax.errors import unknown
-from ragen_jax.evaluation.episodes import as_state
+from ragen_jax.evaluation.episodes import Episode, as_state
+from ragen_jax.evaluation.metrics import summarize
+from ragen_jax.evaluation.prompting import as_react
 from ragen_jax.names import SPLITS
 from ragen_jax.rollout.scripted import play_script
 from ragen_jax.sharding import PyTree, fetched
@@ -97,6 +99,19 @@ class EvalSet:
         return float(success.mean()), None if scores is None else float(scores.mean())
 
 
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Any agent's episodes on one tag."""
+
+    eval_set: EvalSet
+    episodes: list[Episode]
+    measures: Sequence[str]  # the further metrics that each of them has
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return summarize(self.episodes, sorted(set(self.measures) - {"success"}))
+
+
 def build_eval_sets(config: ConfigDict, split: str = "val", shards: int = 1) -> list[EvalSet]:
     """One for each of `eval.tags` or, on the "train" split, of `train.tags`."""
     if split not in SPLITS:
@@ -109,6 +124,7 @@ def build_eval_sets(config: ConfigDict, split: str = "val", shards: int = 1) -> 
         chunk = with_groups(
             dataclasses.replace(whole, specs=(spec,)), -(-groups // shards) * shards
         )
+        chunk = chunk if settings.method == "plain" else as_react(chunk)
         sets.append(EvalSet(chunk, count, config.seed[split]))
     return sets
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -15,9 +16,11 @@ from ragen_jax.diagnostics.cross_scoring import measure_collapse
 from ragen_jax.engine.engine import Engine
 from ragen_jax.engine.sampler import Sampling
 from ragen_jax.errors import InputError
-from ragen_jax.evaluation.episodes import Episode, read_episodes
-from ragen_jax.evaluation.eval_sets import EvalSet, Tick, build_eval_sets
-from ragen_jax.evaluation.metrics import summarize
+from ragen_jax.evaluation.agents import ChatAgent
+from ragen_jax.evaluation.episodes import read_episodes
+from ragen_jax.evaluation.eval_sets import EvalSet, Result, Tick, build_eval_sets
+from ragen_jax.evaluation.local_chats import LocalChats
+from ragen_jax.evaluation.reflexion import Reflexion, evaluate_reflexion
 from ragen_jax.methods.base import Method
 from ragen_jax.models.decoder import Params
 from ragen_jax.rollout.model_agent import ModelAgent, RolloutConfig
@@ -42,6 +45,18 @@ class Evaluator(EvalSet):
     tokenizer: Tokenizer
     codec: Codec
     mesh: Mesh
+    reflexion: Reflexion | None = None
+
+    def result(self, params: Params, first_group: int, tick: Tick) -> Result:
+        """A `ModelResult`, except under Reflexion, whose episodes are played as chats."""
+        if self.reflexion:
+            parts = self.rollout, self.tokenizer, self.codec, self.mesh, params
+            chats = LocalChats(*parts, seed=self.seed, longest_note=self.reflexion.max_reflection)
+            agent, context = ChatAgent("the model", chats.answer), self.rollout.budget.context
+            return evaluate_reflexion(self.reflexion, self, agent, context, first_group, tick)
+        played = self.play(params, tick)
+        episodes = read_episodes(played, self.method, self.envs, self.tokenizer, first_group)
+        return ModelResult(self, list(episodes), list(played.measures or ()), played)
 
     def play(self, params: Params, tick: Tick = int) -> Trajectories:
         """The policy's episodes on all the levels, as NumPy arrays."""
@@ -67,19 +82,6 @@ class Evaluator(EvalSet):
 
 
 @dataclasses.dataclass(frozen=True)
-class Result:
-    """Any agent's episodes on one tag."""
-
-    eval_set: EvalSet
-    episodes: list[Episode]
-    measures: Sequence[str]  # the further metrics that each of them has
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return summarize(self.episodes, sorted(set(self.measures) - {"success"}))
-
-
-@dataclasses.dataclass(frozen=True)
 class ModelResult(Result):
     """A local model's, which has its token ids too."""
 
@@ -87,20 +89,10 @@ class ModelResult(Result):
     trajectories: Trajectories
 
 
-def evaluate(
-    evaluators: Sequence[Evaluator], params: Params, tick: Tick = int
-) -> list[ModelResult]:
+def evaluate(evaluators: Sequence[Evaluator], params: Params, tick: Tick = int) -> list[Result]:
     """Groups are numbered on from one tag to the next."""
-    results, groups = [], 0
-    for evaluator in evaluators:
-        trajectories = evaluator.play(params, tick)
-        episodes = read_episodes(
-            trajectories, evaluator.method, evaluator.envs, evaluator.tokenizer, groups
-        )
-        measures = list(trajectories.measures or ())
-        results.append(ModelResult(evaluator, list(episodes), measures, trajectories))
-        groups += evaluator.groups
-    return results
+    firsts = itertools.accumulate((x.groups for x in evaluators), initial=0)
+    return [x.result(params, first, tick) for x, first in zip(evaluators, firsts, strict=False)]
 
 
 def metrics_by_tag(results: Sequence[Result]) -> dict[str, float]:
@@ -118,6 +110,8 @@ def build_evaluators(
     """One for each of `build_eval_sets`."""
     settings, evaluators, method = config.eval, [], build_method(config, "eval")
     sampling = Sampling(settings.temperature, settings.top_p, settings.top_k)
+    if (reflexion := Reflexion.of(config)) and jax.process_count() > 1:
+        raise InputError("eval.method=reflexion is driven by one host. Run it in one process.")
     for own in build_eval_sets(config, split, shard_count(mesh, "rows")):
         found = survey(own.envs, _SURVEYED_EPISODES)
         if settings.swap_strategies and own.envs.groups < 2:
@@ -125,9 +119,8 @@ def build_evaluators(
         planned, rollout, codec = build_rollout(
             config, method, engine, tokenizer, own.envs, found, sampling
         )
-        evaluators.append(
-            Evaluator(own.envs, own.groups, own.seed, planned, rollout, tokenizer, codec, mesh)
-        )
+        parts = planned, rollout, tokenizer, codec, mesh, reflexion
+        evaluators.append(Evaluator(own.envs, own.groups, own.seed, *parts))
     return evaluators
 
 

@@ -40,6 +40,7 @@ def summarize(episodes: Sequence[Episode], measures: Sequence[str] = ()) -> dict
     return found | {
         "action_is_valid": share("valid"),
         "action_is_effective": share("effective"),
+        **_spent(counted),
         "reward": mean_of(counted, "total_reward"),
         "cut_replies": mean_of(counted, "cut_replies") * len(counted) / max(len(turns), 1),
         **{name: mean_of(counted, name) for name in ("truncated", "split_fallback")},
@@ -47,6 +48,15 @@ def summarize(episodes: Sequence[Episode], measures: Sequence[str] = ()) -> dict
         **means_of(episode.metrics for episode in counted),
         **counts,
     }
+
+
+def _spent(episodes: Sequence[Episode]) -> dict[str, float]:
+    """An episode's turns and sampled tokens, with those of any strategy or earlier trial."""
+    own = [x.metrics for x in episodes]
+    turns = [x.get("total_turns", len(one.turns)) for x, one in zip(own, episodes, strict=True)]
+    tokens: list[Any] = [x.get("total_tokens", x.get("n_tokens")) for x in own]
+    counted = {"tokens": float(np.mean(tokens))} if None not in tokens else {}
+    return {"turns": float(np.mean(turns)), **counted}
 
 
 def means_of(episodes: Iterable[Mapping[str, Any]] | None) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from ragen_jax.config.defaults import OUTPUT_FORMATS
 from ragen_jax.config.loading import named_files
 from ragen_jax.errors import InputError
 from ragen_jax.evaluation.episodes import row_of
-from ragen_jax.evaluation.evaluator import ModelResult, Result
+from ragen_jax.evaluation.eval_sets import Result
+from ragen_jax.evaluation.evaluator import ModelResult
 from ragen_jax.evaluation.rollout_files import is_rollout_file, write_jsonl, write_pkl
 from ragen_jax.files import check_not_input, check_writable
 from ragen_jax.rollout.trajectories import Dialogue

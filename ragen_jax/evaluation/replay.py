@@ -36,7 +36,9 @@ def replay(
     specs = (replace(spec, groups=len(seeds)),)
     envs = replace(envs, specs=specs, group_size=1, whole_texts=True)
     starts = envs.reset_each(np.array(seeds, np.uint32), levels)
-    logs, episodes = run_episodes(envs, TextAgent(envs, player, envs.rows), *starts)
+    logs, episodes = run_episodes(
+        envs, TextAgent(envs, player, dict.fromkeys(range(envs.rows), "")), *starts
+    )
     return [
         Replayed(
             [{k: turn[k] for k in TURN_RESULTS if k in turn} for turn in log.history[:-1]],

@@ -1,7 +1,9 @@
 """One evaluation of one agent: play, save the episodes, and print the results."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,9 @@ from ragen_jax.errors import InputError, explaining_memory, visible
 from ragen_jax.evaluation import summary
 from ragen_jax.evaluation.agents import ChatAgent, OutsideAgent, evaluate_agent
 from ragen_jax.evaluation.endpoint import Endpoint
-from ragen_jax.evaluation.eval_sets import EvalSet, Tick, build_eval_sets
+from ragen_jax.evaluation.eval_sets import EvalSet, Result, Tick, build_eval_sets
 from ragen_jax.evaluation.evaluator import (
     ModelResult,
-    Result,
     build_evaluators,
     evaluate,
     metrics_by_tag,
@@ -31,6 +32,7 @@ from ragen_jax.evaluation.evaluator import (
 from ragen_jax.evaluation.journal import Journal
 from ragen_jax.evaluation.models import Model, run_config
 from ragen_jax.evaluation.outputs import unused, write_output
+from ragen_jax.evaluation.reflexion import Reflexion, evaluate_reflexion
 from ragen_jax.files import user_path
 from ragen_jax.mesh import make_mesh
 from ragen_jax.models.decoder import Params
@@ -56,7 +58,7 @@ def stored_config(folder: RunFolder) -> ConfigDict:
 
 
 @explaining_memory("Lower eval.batch or rollout.max_context, or use more devices.")
-def play_model(config: ConfigDict, model: Model, split: str) -> tuple[list[ModelResult], Params]:
+def play_model(config: ConfigDict, model: Model, split: str) -> tuple[list[Result], Params]:
     """Loads the model and plays every level. It also gives the weights."""
     mesh = make_mesh(**config.mesh)
     engine = model.engine(config, mesh)
@@ -73,12 +75,20 @@ def play_agent(config: ConfigDict, agent: OutsideAgent, split: str) -> list[Resu
     """Plays every level with an agent that is no local model."""
     if jax.process_count() > 1:
         raise InputError(f"{agent.name} is no local model, so evaluate it in one process.")
+    if config.eval.method == "reflexion" and not isinstance(agent, ChatAgent):
+        raise InputError(f"eval.method is reflexion, but {agent.name} writes no reflections.")
     with waiting("Preparing the levels"):
         eval_sets = build_eval_sets(config, split)
     print(f"Evaluating {agent.name}", flush=True)
-    context = build_context(config, eval_sets[0].envs.config.is_chat)
+    play: Callable[..., Result] = evaluate_agent
+    if reflexion := Reflexion.of(config):
+        play = functools.partial(evaluate_reflexion, reflexion)
+    firsts = itertools.accumulate((x.groups for x in eval_sets), initial=0)
     with _progress(eval_sets) as tick:
-        return evaluate_agent(eval_sets, agent, context, tick)
+        return [
+            play(x, agent, build_context(config, x.envs.config), first, tick)
+            for x, first in zip(eval_sets, firsts, strict=False)
+        ]
 
 
 @contextlib.contextmanager
@@ -107,8 +117,9 @@ def _progress(eval_sets: Sequence[EvalSet]) -> Iterator[Tick]:
         yield bar.update
 
 
-def collapse_metrics(config: ConfigDict, result: ModelResult, params: Params) -> dict[str, Any]:
+def collapse_metrics(config: ConfigDict, result: Result, params: Params) -> dict[str, Any]:
     """By names such as "CoordSokoban/collapse_first_turn_sample/mi_estimate"."""
+    assert isinstance(result, ModelResult)
     evaluator, count = result.eval_set, config.diagnostics.collapse_samples
     with explaining_kernels(evaluator.rollout.engine.network.kernel):
         samples = evaluator.collapse(params, result.trajectories, count)

@@ -1,5 +1,6 @@
 """What `eval` prints."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 
 from ragen_jax.envs.episode import is_for_validation
 from ragen_jax.evaluation import metrics
-from ragen_jax.evaluation.evaluator import Result
+from ragen_jax.evaluation.eval_sets import Result
 from ragen_jax.names import SCORE
 
 LOSSES = {
@@ -15,6 +16,7 @@ LOSSES = {
     "request_failed": "the episodes are left out, since a request for a reply failed.",
     "too_long": "the episodes are left out, since their task does not fit in rollout.max_context.",
     "truncated": "the episodes filled rollout.max_context, and ended there.",
+    "no_room_to_reflect": "the episodes lack a reflection, for want of rollout.max_context.",
     "cut_observations": "the episodes had an observation cut at max_observation.",
     "cut_replies": "the replies were cut, at their limit of tokens or at the end of the context.",
 }
@@ -45,6 +47,10 @@ def comparison_lines(result: Result) -> Iterator[str]:
     )
     low, high = metrics.success_interval(*metrics.success_by_start(result.episodes))
     yield f"  agent          {success.mean():6.1%}   95% interval {low:.1%} to {high:.1%}"
+    if "reflexion@1" in found:
+        yield "  success by trial  with reflections  plain retries"
+        for k in itertools.takewhile(lambda k: f"reflexion@{k}" in found, itertools.count(1)):
+            yield f"  {k:>16}  {found[f'reflexion@{k}']:>16.1%}  {found[f'retries@{k}']:>13.1%}"
     if (random := evaluator.random_success()) is not None:
         yield f"  random policy  {random:6.1%}"
     if SCORE in found and (score := evaluator.random_score()) is not None:

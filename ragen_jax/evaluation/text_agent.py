@@ -26,6 +26,7 @@ class Answer(NamedTuple):
     cut: bool = False  # it ran out of tokens
     message: Message | None = None  # for later chats to show, in place of the text
     tokens: Mapping[str, int] = {}  # counts, by their metrics' names
+    no_room: bool = False  # the chat fills a local model's context, so there is no reply
 
 
 @dataclass
@@ -36,6 +37,21 @@ class Log:
     history: list[dict[str, Any]]  # as an `Episode` has it
     answers: list[Answer] = field(default_factory=list)
     unanswered: bool = False  # it ended for want of a reply
+    truncated: bool = False  # it ended for want of room
+    notes: str = ""  # these follow its system prompt
+
+    def with_system(self, envs: VectorEnv) -> list[dict[str, Any]]:
+        """The history, whose first entry has the `system` prompt as the agent read it."""
+
+        def noted(system: str) -> str:
+            return "\n\n".join(filter(None, [system, self.notes]))
+
+        first = {"system": noted(envs.instructions[0]), **self.history[0]}
+        if self.notes and (said := first.get("messages")):
+            own = said[0]["role"] == "system"
+            system = {"role": "system", "content": noted(said[0]["content"] * own)}
+            first["messages"] = [system, *said[own:]]
+        return [first, *self.history[1:]]
 
     @property
     def tools(self) -> list[dict[str, Any]]:
@@ -44,8 +60,9 @@ class Log:
 
     def chat(self, envs: VectorEnv, context: Context) -> list[Message]:
         """The messages that a local model would read before the next reply."""
-        said = [x.get("messages", [{"role": "user", "content": x["state"]}]) for x in self.history]
-        system = [{"role": "system", "content": envs.instructions[0]}]
+        history = self.with_system(envs)
+        said = [x.get("messages", [{"role": "user", "content": x["state"]}]) for x in history]
+        system = [{"role": "system", "content": history[0]["system"]}]
         if envs.preambles:
             count = sum(x["role"] == "system" for x in said[0][:1])
             system, said[0] = said[0][:count], said[0][count:]
@@ -82,20 +99,25 @@ class TextAgent:
 
     envs: VectorEnv  # of one tag
     player: Player
-    rows: int  # any others only fill the batch, and get no reply
+    notes: Mapping[int, str]  # of the rows that play. Any others only fill the batch
 
     def begin(self, episodes: Any, messages: Text, keys: Keys) -> tuple[int, list[Log]]:
         starts = zip(self.envs.state_hashes(episodes).tolist(), as_strings(messages), strict=True)
-        return 0, [Log(start, [as_state(message, self.envs)]) for start, message in starts]
+        return 0, [
+            Log(start, [as_state(message, self.envs)], notes=self.notes.get(row, ""))
+            for row, (start, message) in enumerate(starts)
+        ]
 
     def reply(self, state: tuple, episodes: Any, keys: Keys) -> tuple[tuple, Reply, Any]:
         (number, logs), config = state, self.envs.config
-        waiting = np.flatnonzero(~np.asarray(episodes.done)[: self.rows]).tolist()
+        waiting = [
+            x for x in np.flatnonzero(~np.asarray(episodes.done)).tolist() if x in self.notes
+        ]
         answers = self.player(Turn(number, logs, waiting, episodes, keys))
         texts, given = [b""] * len(logs), np.zeros(len(logs), bool)
         for row, answer in zip(waiting, answers, strict=True):
-            if answer is None:
-                logs[row].unanswered = True
+            if answer is None or answer.no_room:
+                logs[row].unanswered, logs[row].truncated = answer is None, answer is not None
                 continue
             text = answer.text.encode(errors="replace").decode()
             if tag := config.opening_tag:
@@ -127,4 +149,4 @@ class TextAgent:
         for row, log in enumerate(logs):
             if log.answers and final is not None:
                 log.history[-2]["reward"] = rounded(log.history[-2]["reward"] + final[row])
-        return logs[: self.rows], episodes
+        return logs, episodes

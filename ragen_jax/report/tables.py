@@ -9,13 +9,14 @@ from ragen_jax.errors import InputError
 from ragen_jax.report.comparison import compare_sides, difference_in_words
 from ragen_jax.report.sides import read_run
 from ragen_jax.runs.folder import RunFolder
-from ragen_jax.runs.logs import Record, comparable, headline
+from ragen_jax.runs.logs import Record, by_tag, comparable, headline
 
 _AVERAGED = {
     "reward std": "train/reward_std",
     "entropy": "train/entropy",
     "MI": f"{SAMPLES[0]}/mi_seq_estimate",
 }
+_SPENT = ("turns", "tokens")  # by an episode of the last validation
 _LAST_SHARE = 0.1  # of a run's steps, that those are averaged over
 
 
@@ -27,6 +28,9 @@ def run_figures(records: Sequence[Record]) -> dict[str, float]:
     found |= {f"{name} after": x for name, x in last.items()}
     # Beside the last figure, this shows a run that gained and then collapsed.
     found |= {f"{name} best": max(own.get(name, x) for _, own in alike) for name, x in last.items()}
+    for record in comparable(records)[-1:]:
+        for name in _SPENT:
+            found |= {f"{tag} {name}": x for tag, x in by_tag(record, name).items()}
     for name, metric in _AVERAGED.items():
         if values := [x[metric] for x in records if x.get(metric) is not None]:
             found[name] = statistics.mean(values[-max(1, int(_LAST_SHARE * len(values))) :])
@@ -46,7 +50,10 @@ def seed_table(rows: Mapping[str, Sequence[Mapping[str, float]]]) -> Iterator[st
     yield f"| case | {' | '.join(columns)} |\n{'| --- ' * (len(columns) + 1)}|"
     for case, seeds in rows.items():
         cells = [
-            _spread([x[name] for x in seeds if name in x], 1 if "%" in name else 3)
+            _spread(
+                [x[name] for x in seeds if name in x],
+                1 if "%" in name or name.endswith(_SPENT) else 3,
+            )
             for name in columns
         ]
         yield f"| {case} | {' | '.join(cells)} |"

@@ -40,6 +40,11 @@ _OF_VALIDATION = (
     *(f"eval.{name}" for name in ("tags", "shares", "groups", "swap_strategies")),
     *(f"eval.{name}" for name in ("temperature", "top_p", "top_k")),
 )
+_OF_METHOD = {
+    "plain": (),
+    "react": ("eval.method",),
+    "reflexion": ("eval.method", "eval.trials", "eval.max_reflection"),
+}
 
 
 def digest(value: Any) -> str:
@@ -90,6 +95,7 @@ def validation_set(settings: Mapping[str, Any], digests: Digests) -> int:
     """Equal for two validations whose figures can be compared. A float32 holds it exactly."""
     envs = {k: digests.get(k, x) for k, x in of_tags(settings, settings["eval.tags"]).items()}
     played = [settings[name] for name in _OF_VALIDATION]
+    played += [settings[name] for name in _OF_METHOD[settings["eval.method"]]]
     return int(digest([played, level_text(settings["eval.levels"]), envs])[:6], 16)
 
 
