@@ -8,7 +8,7 @@ import pytest
 
 import ragen_jax
 from ragen_jax.cli.main import main
-from ragen_jax.config.loading import flatten
+from ragen_jax.config.loading import flatten, load_python_config
 from ragen_jax.config.sweeps import read_sweep
 from ragen_jax.errors import InputError
 from ragen_jax.runs.folder import RunFolder
@@ -142,6 +142,17 @@ def test_a_custom_setting_that_comes_or_goes_makes_results_stale(monkeypatch):
         assert sweep._is_finished(ran)
         with pytest.raises(InputError, match=r"was run with custom\.alpha="):
             sweep._is_finished(other)
+
+
+def test_the_trained_cases_on_webshop_are_its_presets():
+    cases = {case.name: case.settings for case in read_sweep(ROOT / "sweeps/strata.yaml")[1]}
+    assert [x["eval.method"] for x in cases.values()] == ["react", "reflexion", "plain", "plain"]
+    for name in ("grpo", "strata"):
+        preset = flatten(load_python_config(f"{name}_webshop:qwen2.5-7b")[0])
+        differing = {key for key, x in cases[name].items() if x != preset[key]}
+        assert differing == (
+            {"strata.encoder", "strata.max_reasoning"} if name == "grpo" else set()
+        )
 
 
 def test_every_arm_of_actions_a_turn_has_five_turns_worth():
