@@ -140,3 +140,8 @@ def _whole(x: Array) -> Array:
 def replicated(mesh: Mesh) -> NamedSharding:
     """A whole copy on every device."""
     return NamedSharding(mesh, PartitionSpec())
+
+
+def by_rows(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
+    """For an array whose first axis is rows."""
+    return NamedSharding(mesh, _partition(mesh, shape, ("rows",)))

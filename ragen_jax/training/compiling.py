@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Key
 
@@ -14,6 +15,7 @@ from ragen_jax.learner.state import Frozen, TrainState
 from ragen_jax.sharding import PyTree, replicated, weight_shardings
 from ragen_jax.step import StepConfig
 from ragen_jax.text.codec import Codec
+from ragen_jax.text.span import Text, Tokens
 
 Step = Callable[..., tuple[TrainState, Report]]
 
@@ -23,9 +25,14 @@ def make_step(config: StepConfig, mesh: Mesh, like: TrainState) -> jax.stages.Wr
     return _compiled(step.train_step, config, mesh, like)
 
 
+def make_learn(config: StepConfig, mesh: Mesh, like: TrainState) -> jax.stages.Wrapped:
+    """The step after its rollout: `learn(state, frozen, trajectories, seed)`."""
+    return _compiled(step.learn, config, mesh, like)
+
+
 def make_host_step(config: StepConfig, mesh: Mesh, like: TrainState) -> Step:
-    """The same for host environments. The state is consumed only once the episodes are played."""
-    learn = _compiled(step.learn, config, mesh, like)
+    """The step for host environments. The state is consumed only once the episodes are played."""
+    learn = make_learn(config, mesh, like)
 
     def train_step(
         state: TrainState, frozen: Frozen, codec: Codec, seed: Key[Array, ""]
@@ -45,6 +52,24 @@ def place_inputs(codec: Codec, seed: int, mesh: Mesh) -> tuple[Codec, Key[Array,
     # `device_put` cannot spread a key over several hosts.
     key = jax.jit(lambda: jax.random.key(seed), out_shardings=replicated(mesh))()
     return jax.device_put(codec, replicated(mesh)), key
+
+
+def input_shapes(codec: Codec, mesh: Mesh) -> tuple[Codec, Key[Array, ""]]:
+    """The same as shapes alone, for a program that will not be run."""
+    if codec.host_tokenizer:
+        codec = _Uncalled(**vars(codec))
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(mesh)),
+        (codec, jax.random.key(0)),
+    )
+
+
+@struct.dataclass
+class _Uncalled(Codec):
+    """A call to the host cannot be compiled for a card that is not here. This has its buffers."""
+
+    def encode(self, text: Text) -> Tokens:
+        return Tokens(text.data.astype("int32"), text.length)
 
 
 def _compiled(

@@ -19,14 +19,16 @@ from ragen_jax.models.architecture import Architecture
 from ragen_jax.models.huggingface import locate_model
 from ragen_jax.models.shapes import SHAPES, STAND_IN_VOCABULARY
 from ragen_jax.rollout.trajectories import Dialogue, Transcripts
-from ragen_jax.sharding import placed_like, replicated
+from ragen_jax.sharding import placed_like
 from ragen_jax.text.codec import Codec
 from ragen_jax.text.tokenizer import Tokenizer
 from ragen_jax.training import console, memory, start
-from ragen_jax.training.compiling import make_step
+from ragen_jax.training.compiling import input_shapes, make_step
 from ragen_jax.training.experiment import Experiment, build_experiment, named_model
+from ragen_jax.training.host_plan import plan_host_step
 from ragen_jax.training.warm_start import tokenize
 
+_SHOWN_TURNS = 5  # under a window, or as many as it takes for the window to move
 _MOST_SHARE = 0.95  # of a card: the driver and NCCL need the rest
 
 
@@ -43,6 +45,8 @@ def dry_run(config: ConfigDict, target: Target | None = None, hlo: Path | None =
     _show_sharding(state, frozen)
     _show_reckoning(experiment, state, frozen)
     if on_host:
+        if target:
+            _plan_host_step(experiment, state, frozen, target)
         return
     print("\nCompiling the step ...", flush=True)
     began = time.process_time()
@@ -61,15 +65,25 @@ def dry_run(config: ConfigDict, target: Target | None = None, hlo: Path | None =
         print("It was compiled for a CPU. --target=h100 compiles it for a GPU that is not here.")
 
 
+def _plan_host_step(
+    experiment: Experiment, state: TrainState, frozen: Frozen, target: Target
+) -> None:
+    """Its programs run one after another, so it needs what the largest does."""
+    print("\nCompiling the step's programs. On a device, with all that is kept between them:")
+    sizes = []
+    with explaining_kernels(experiment.rollout.engine.network.kernel):
+        for name, size in plan_host_step(experiment, state, frozen, target):
+            print(f"  {name:<42}{size / 1e9:>7.2f} GB", flush=True)
+            sizes.append(size)
+    _show_fit(target.card, max(sizes))
+
+
 def _compile_step(
     experiment: Experiment, state: TrainState, frozen: Frozen, target: Target | None
 ) -> jax.stages.Compiled:
     """From shapes alone."""
     mesh = experiment.mesh
-    inputs = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated(mesh)),
-        (experiment.codec, jax.random.key(0)),
-    )
+    inputs = input_shapes(experiment.codec, mesh)
     step = make_step(experiment.step, mesh, state)
     return step.lower(state, frozen, *inputs).compile(target.compiler_options if target else None)
 
@@ -101,7 +115,8 @@ def _show_episode(experiment: Experiment) -> None:
     print("\nA scripted episode as the model sees it. It is trained on the tokens in [[ ]].")
     for other in others:
         print(format_tokens(other, 0, experiment.tokenizer), end="\n\n")
-    for row in range(plan.envs.config.max_turns if budget.context.windowed else 1):
+    turns = min(plan.envs.config.max_turns, max(_SHOWN_TURNS, budget.context.turns + 1))
+    for row in range(turns if budget.context.windowed else 1):
         if dialogue.replies.length[row].any():
             print(format_tokens(dialogue, row, experiment.tokenizer), end="\n\n")
     context = experiment.config.rollout.max_context

@@ -108,3 +108,14 @@ def test_adapters_make_a_token_copy_no_weights():
     lowered = jax.jit(roll_out).lower(*inputs)
     token = Program(lowered.compile(target.compiler_options).as_text()).token()
     assert token.waits == 0 and token.copied_bytes < 10e6  # one layer's weights take 60 MB
+
+
+def test_a_step_on_host_environments_is_planned_program_by_program(capsys):
+    flags = ["--config.rollout.context_mode=single_turn", "--config.rollout.window=2"]
+    flags += ["--config.rollout.max_context=32000", "--dry_run", "--target=h100", "--devices=2"]
+    assert main(["train", "--config=strata_webshop", *flags]) == 0
+    reckoned, compiled = capsys.readouterr().out.split("Compiling the step's programs")
+    sizes = dict(re.findall(r"(?m)^  (\w.*?) +([\d.]+) GB$", compiled))
+    assert list(sizes) == ["the start of the episodes", "a turn", "their end", "the update"]
+    cache = float(re.search(r"KV cache +([\d.]+) GB", reckoned)[1])
+    assert 0 < cache <= float(sizes["a turn"]) and "It fits in the 75%" in compiled
