@@ -205,6 +205,16 @@ def test_a_broken_game_and_an_unknown_level_are_named():
             env.load(level)
 
 
+@pytest.mark.full
+def test_a_game_that_windows_has_saved_plays_the_same():
+    env = Alfworld(str(write_smoke_games(Path("games"))))
+    file, clean = Path("games/train/heat/game.tw-pddl"), env.load("train/heat")
+    text = file.read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        file.write_text(text, encoding)
+        assert env.load("train/heat") == clean
+
+
 def write_game(folder, task_type="pick_and_place_simple", **changes):
     Path(folder).mkdir(parents=True)
     game = {"pddl_domain": "", "pddl_problem": "", "grammar": "", "solvable": True} | changes
@@ -237,6 +247,14 @@ def test_which_folders_are_games():
         found("pick")
     with pytest.raises(InputError, match="alfworld-download"):
         splits_folder("nowhere")
+
+
+def test_linked_folders_are_games_too():
+    write_game("download/b/1")
+    write_game("subset/train/a/1")
+    Path("subset/train/b").symlink_to(Path("download/b").absolute())
+    found = find_games(Path("subset"), "train", ["pick"])
+    assert [str(x.file.parent) for x in found] == ["subset/train/a/1", "subset/train/b/1"]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from ragen_jax.envs.host.alfworld.solver import Room, next_action
 from ragen_jax.envs.host.tasks import Result, require
 from ragen_jax.envs.host.text_game import TextGame
 from ragen_jax.errors import InputError, first_line, needs_extra
+from ragen_jax.reading import read_json
 from ragen_jax.text.messages import Message
 
 _ALL_TYPES = ",".join(TASK_TYPES.values())
@@ -97,8 +98,9 @@ class Alfworld(TextGame):
         return next_action(self._game, Room(facts))
 
     def _start(self, game: Game) -> str:
+        content = read_json(game.file)  # the engine's own reader takes no byte-order mark
         try:
-            self._engine.load(str(game.file))
+            self._engine.load(content)
             state = self._engine.reset()
         except (Exception, SystemExit) as error:  # the PDDL parser may exit
             cause = f"{type(error).__name__}: {first_line(error)}"

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from ragen_jax.envs.host.data_files import files_under
 from ragen_jax.errors import InputError
 from ragen_jax.files import user_path
 from ragen_jax.reading import read_json
@@ -43,7 +44,8 @@ def splits_folder(data: str) -> Path:
 
 def find_games(root: Path, split: str, task_types: Collection[str]) -> list[Game]:
     """Sorted, so that a seed means the same game on every machine."""
-    folders = sorted(file.parent for file in (root / split).rglob(GAME_FILE))
+    files = (root / split / name for name in files_under(root / split))
+    folders = sorted(file.parent for file in files if file.name == GAME_FILE)
     found = (read_game(root, folder) for folder in folders)
     if not (games := [game for game in found if game and game.task_type in task_types]):
         raise InputError(
