@@ -112,6 +112,14 @@ def test_the_splits_differ_and_a_game_is_compiled_once():
 
 
 @pytest.mark.full
+def test_the_simple_family_validates_on_foods_that_training_never_has():
+    env, held_out = TextWorld("simple"), "grilled (garlic|kiwi|carrot)"
+    assert not re.search(held_out, env.load("train/0"))
+    assert re.search(held_out, env.load("val/0"))
+    assert solve(env) == (pytest.approx(1), True)
+
+
+@pytest.mark.full
 def test_another_machine_makes_the_same_game():
     program = "from ragen_jax.envs.host.textworld.env import TextWorld; print(TextWorld().reset(0))"
     own = {"PYTHONHASHSEED": "7", "RAGEN_JAX_DATA_CACHE": "cache", "PYTHONPATH": str(ROOT)}

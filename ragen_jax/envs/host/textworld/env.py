@@ -76,7 +76,8 @@ class TextWorld(TextGame):
     def _start(self, split: str, number: int) -> str:
         import textworld
 
-        self._story = self._generator.story(2 * number + (split == "val"))
+        held_out = split == "val"
+        self._story = self._generator.story(2 * number + held_out, held_out)
         wanted = textworld.EnvInfos(admissible_commands=True, description=True)
         self._engine = textworld.start(str(self._story), wanted)
         self._engine.seed(1)  # or the interpreter takes the time

@@ -39,22 +39,26 @@ class Generator:
         except ValueError as error:
             raise InputError(f"the setting options is {options!r}: {error}") from error
 
-    def story(self, seed: int) -> Path:
+    def story(self, seed: int, held_out: bool = False) -> Path:
         """The compiled game. Of the episodes that ask for a new one at once, one makes it."""
         from textworld import __version__
 
-        def make(folder: Path, _: Say) -> None:
-            self._compile(seed, folder / _STORY)
+        settings = self._settings
+        if held_out and self._family == "simple":  # its seeds give only 72 tasks between them
+            settings = settings | {"test": True}
 
-        name = "TextWorld", __version__, self._family, *sorted(self._settings.items()), seed
+        def make(folder: Path, _: Say) -> None:
+            self._compile(seed, settings, folder / _STORY)
+
+        name = "TextWorld", __version__, self._family, *sorted(settings.items()), seed
         with kept(name, (), (Generator,), make, str) as folder:
             return folder / _STORY
 
-    def _compile(self, seed: int, story: Path) -> None:
+    def _compile(self, seed: int, settings: dict[str, Any], story: Path) -> None:
         from textworld.generator import compile_game
 
         try:
-            game, options = self._generate(seed)
+            game, options = self._generate(seed, settings)
             options.path = str(story)
             compile_game(game, options)
         except Exception as error:  # the generators check their flags with whatever comes to hand
@@ -63,7 +67,7 @@ class Generator:
                 f"{self._options!r} ({type(error).__name__}: {first_line(error)})."
             ) from error
 
-    def _generate(self, seed: int) -> tuple[Any, Any]:
+    def _generate(self, seed: int, settings: dict[str, Any]) -> tuple[Any, Any]:
         """Some maps have no room for a quest, so a seed stands for a run of several."""
         from textworld import GameOptions
         from textworld.generator import QuestGenerationError
@@ -72,7 +76,7 @@ class Generator:
             options = GameOptions()
             options.seeds = seed * _TRIES + attempt
             try:
-                return self._make_game(dict(self._settings), options), options
+                return self._make_game(dict(settings), options), options
             except QuestGenerationError:
                 continue
         raise QuestGenerationError(f"none of {_TRIES} maps has a quest")
