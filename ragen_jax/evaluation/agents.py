@@ -104,7 +104,8 @@ def function_agent(function: Callable[..., Sequence[Any]]) -> ChatAgent:
     """`function(chats)` gives a reply to each. It also gets `tools=` where there are any."""
 
     def answer(prompts: list[Prompt], envs: VectorEnv) -> list[Answer | None]:
-        tools = next(({"tools": x.tools} for x in prompts if x.tools), {})
+        offered = next((x.tools for x in prompts if x.tools), [])  # none for a reflection
+        tools = {"tools": offered} if any(x.tools for x in envs.preambles) else {}
         # Copied, since the function may well append to a chat.
         replies = function([copy.deepcopy(x.chat) for x in prompts], **copy.deepcopy(tools))
         if not isinstance(replies, list | tuple) or len(replies) != len(prompts):

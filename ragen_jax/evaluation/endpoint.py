@@ -22,6 +22,7 @@ from ragen_jax.text.messages import Message, as_reply_text, parsed, shown
 
 _OF_EVERY_REQUEST = (401, 402, 404, 405)  # the key, the account, the address or the model
 _OF_ONE_REQUEST = (400, 403, 413, 422)  # such as a chat that is too long, or is moderated
+_OF_LENGTH = (400, 413)
 _MOST_IN_A_ROW = 16  # failures, before the server counts as gone
 
 
@@ -68,6 +69,8 @@ class Endpoint(contextlib.AbstractContextManager["Endpoint"]):
             reply = (kept := self._journal.get(request)) or self._request(body)
             answer = as_answer(reply["message"], envs)
         except (self._openai.OpenAIError, ValueError) as error:
+            if prompt.max_tokens and getattr(error, "status_code", 0) in _OF_LENGTH:
+                return Answer("", no_room=True)  # so that it is asked again with a shorter record
             self._note_failure(error)
             return None
         if not kept:

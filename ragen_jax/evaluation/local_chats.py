@@ -46,7 +46,7 @@ class LocalChats:
         self._tokenizer, self._mesh, self._context = tokenizer, mesh, rules.max_context
         self._reply = rollout.budget.reply
         self._static = rollout.engine, rollout.sampling, max(self._reply, longest_note)
-        plain = PlainChats(ChatEncoder(tokenizer, rules.enable_think))
+        plain = PlainChats(ChatEncoder(tokenizer, rules.enable_think), sampled=True)
         self._replies = plain if rules.is_chat else TaggedChats(tokenizer, rules.enable_think)
         self._notes = PlainChats(ChatEncoder(tokenizer, thinks=False))
         self._codecs = codec, dataclasses.replace(codec, stop_table=codec.stop_table * 0)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ragen_jax.evaluation.episodes import LEFT_OUT, Episode
 
+ARMS = ("reflexion", "retries")  # each has a success within k trials, as ARM@k
 _Z_95 = 1.959964
 
 
@@ -36,6 +37,8 @@ def summarize(episodes: Sequence[Episode], measures: Sequence[str] = ()) -> dict
         size = int(tries.max())
         sizes = sorted({size, *(2**power for power in range(size.bit_length()))})
         passes = {f"pass@{k}": pass_at(k, wins, tries) for k in sizes}
+        by_trial = (x for x in judged[0].metrics if x.rpartition("@")[0] in ARMS)
+        passes |= {name: mean_of(judged, name) for name in by_trial}
         found = {"success": mean_of(judged, "success"), **found, **passes}
     return found | {
         "action_is_valid": share("valid"),

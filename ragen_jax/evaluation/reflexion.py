@@ -3,23 +3,31 @@
 Further tries help by luck alone, so the same episodes are also retried without any notes.
 """
 
+import collections
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 from ragen_jax.errors import InputError
-from ragen_jax.evaluation.agents import Attempt, ChatAgent, Chunk, Prompt, as_result, chunks_of
+from ragen_jax.evaluation.agents import (
+    TOKEN_COUNTS,
+    Attempt,
+    ChatAgent,
+    Chunk,
+    Prompt,
+    as_result,
+    chunks_of,
+)
 from ragen_jax.evaluation.episodes import LEFT_OUT, Episode
 from ragen_jax.evaluation.eval_sets import EvalSet, Result, Tick
+from ragen_jax.evaluation.metrics import ARMS
 from ragen_jax.evaluation.prompting import as_notes, asking_to_reflect
 from ragen_jax.evaluation.text_agent import Answer
 from ragen_jax.rollout.context import Context
 from ragen_jax.text.messages import split_reasoning
 
 _LONGEST_RECORD = 100_000  # characters, which an API's model should have room for
-_ARMS = ("reflexion", "retries")
 
 
 class Reflexion(NamedTuple):
@@ -41,14 +49,31 @@ class _Trials:
 
     played: list[Episode]
     reflections: list[str] = dataclasses.field(default_factory=list)
-    tokens: int = 0  # of the reflections
-    unanswered: bool = False  # a request for one failed
-    no_room: bool = False  # one was never written, since its prompt filled the context
+    tokens: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    disturbed: bool = False  # a request or the environment failed after the first trial
+    no_room: bool = False  # a reflection was never written, since its prompt filled the context
 
     @property
     def goes_on(self) -> bool:
-        last = self.played[-1]
-        return last.judged and not last.metrics["success"] and not self.unanswered
+        return self.played[0].judged and not self.played[-1].metrics["success"]
+
+    def add_trial(self, episode: Episode) -> None:
+        """Whatever goes wrong, it is a lost trial.
+
+        Only failures get this far, so leaving any of them out would raise the success rate.
+        """
+        own = episode.metrics
+        self.disturbed |= not episode.counted and not own["too_long"]
+        own["truncated"] |= own["too_long"]  # the task had room before, so the notes took it
+        own |= {name: False for name in LEFT_OUT if name in own} | {"success": bool(own["success"])}
+        self.played.append(episode)
+
+    def add_reflection(self, answer: Answer | None) -> None:
+        self.disturbed, answer = self.disturbed or answer is None, answer or Answer("")
+        self.no_room |= answer.no_room
+        reasoning, note = split_reasoning(answer.text)
+        self.reflections.append(note.strip() or reasoning.strip())
+        self.tokens.update(answer.tokens)
 
 
 def evaluate_reflexion(
@@ -63,22 +88,21 @@ def evaluate_reflexion(
     episodes = []
     for chunk in chunks_of(eval_set, agent, context, first_group):
         first = chunk.play(Attempt())
-        if not any(x.judged for x in first.values()) and any(x.counted for x in first.values()):
-            raise InputError(
-                f"eval.method=reflexion retries the episodes that fail, and {eval_set.tag} gives "
-                "no verdict of success. Give it one, or choose react."
-            )
-        with_notes, without = ({row: _Trials([x]) for row, x in first.items()} for _ in _ARMS)
+        with_notes, without = ({row: _Trials([x]) for row, x in first.items()} for _ in ARMS)
         for trial in range(1, settings.trials):
             _reflect(settings, agent, chunk, with_notes, trial)
-            for name, arm in zip(_ARMS, (with_notes, without), strict=True):
+            for name, arm in zip(ARMS, (with_notes, without), strict=True):
                 notes = {row: as_notes(x.reflections) for row, x in arm.items() if x.goes_on}
                 for row, episode in chunk.play(Attempt(name, trial, notes)).items():
-                    arm[row].played.append(_as_later_trial(episode))
+                    arm[row].add_trial(episode)
         episodes += [_joined(settings, with_notes[row], without[row]) for row in first]
         tick(len(first))
-    names = [f"{arm}@{k}" for arm in _ARMS for k in range(1, settings.trials + 1)]
-    return as_result(eval_set, episodes, [*chunk.measures, *names, "no_room_to_reflect"])
+    if any(x.counted for x in episodes) and not any(x.judged for x in episodes):
+        raise InputError(
+            f"eval.method=reflexion retries the episodes that fail, and {eval_set.tag} gives no "
+            "verdict of success. Give it one, or choose react."
+        )
+    return as_result(eval_set, episodes, [*chunk.measures, "disturbed", "no_room_to_reflect"])
 
 
 def _reflect(
@@ -101,7 +125,7 @@ def _reflect(
                 turns[row] //= 2
             else:
                 del turns[row]
-                _take(arm[row], answer)
+                arm[row].add_reflection(answer)
 
 
 def _turns_to_show(episode: Episode) -> int:
@@ -111,39 +135,19 @@ def _turns_to_show(episode: Episode) -> int:
     return count
 
 
-def _take(trials: _Trials, answer: Answer | None) -> None:
-    if answer is None:
-        trials.unanswered = True
-        return
-    trials.no_room |= answer.no_room
-    reasoning, note = split_reasoning(answer.text)
-    trials.reflections.append(note.strip() or reasoning.strip())
-    trials.tokens += answer.tokens.get("completion_tokens", 0)
-
-
-def _as_later_trial(episode: Episode) -> Episode:
-    """The task had room before, so it is the agent's own notes that fill the context."""
-    if not episode.metrics["too_long"]:
-        return episode
-    return episode._replace(metrics=episode.metrics | {"too_long": False, "truncated": True})
-
-
 def _joined(settings: Reflexion, with_notes: _Trials, without: _Trials) -> Episode:
-    last, every = with_notes.played[-1], [*with_notes.played, *without.played]
-    metrics: dict[str, Any] = {"trials": len(with_notes.played)}
-    metrics |= {"reflections": with_notes.reflections, "no_room_to_reflect": with_notes.no_room}
-    for name, arm in zip(_ARMS, (with_notes, without), strict=True):
+    played, tokens = [x.metrics for x in with_notes.played], with_notes.tokens.copy()
+    metrics: dict[str, Any] = {
+        "trials": len(played),
+        "reflections": with_notes.reflections,
+        "disturbed": with_notes.disturbed or without.disturbed,
+        "no_room_to_reflect": with_notes.no_room,
+        "total_turns": sum(x["num_turns"] for x in played),
+    }
+    for name, arm in zip(ARMS, (with_notes, without), strict=True):
         for k in range(1, settings.trials + 1):
             metrics[f"{name}@{k}"] = any(x.metrics["success"] for x in arm.played[:k])
-    metrics["total_turns"] = _total(with_notes.played, "num_turns")
-    if any(x.metrics["n_tokens"] is not None for x in with_notes.played):
-        metrics["total_tokens"] = _total(with_notes.played, "n_tokens") + with_notes.tokens
-    # Left out of one arm is left out of both, so that they stay on the same episodes.
-    metrics |= {name: bool(_total(every, name)) for name in LEFT_OUT if name in last.metrics}
-    metrics["request_failed"] |= with_notes.unanswered
-    metrics |= {"success": None} if metrics["request_failed"] else {}
-    return last._replace(metrics=last.metrics | metrics)
-
-
-def _total(episodes: Sequence[Episode], name: str) -> int:
-    return sum(x.metrics.get(name) or 0 for x in episodes)
+    for own in played:
+        tokens.update({name: own[name] for name in TOKEN_COUNTS if name in own})
+    last = with_notes.played[-1]
+    return last._replace(metrics=last.metrics | metrics | tokens)

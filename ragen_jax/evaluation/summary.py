@@ -16,7 +16,8 @@ LOSSES = {
     "request_failed": "the episodes are left out, since a request for a reply failed.",
     "too_long": "the episodes are left out, since their task does not fit in rollout.max_context.",
     "truncated": "the episodes filled rollout.max_context, and ended there.",
-    "no_room_to_reflect": "the episodes lack a reflection, for want of rollout.max_context.",
+    "disturbed": "the episodes lost a later trial or a reflection to a failed request or game.",
+    "no_room_to_reflect": "the episodes lack a reflection, since its prompt filled the context.",
     "cut_observations": "the episodes had an observation cut at max_observation.",
     "cut_replies": "the replies were cut, at their limit of tokens or at the end of the context.",
 }

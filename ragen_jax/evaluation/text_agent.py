@@ -26,7 +26,7 @@ class Answer(NamedTuple):
     cut: bool = False  # it ran out of tokens
     message: Message | None = None  # for later chats to show, in place of the text
     tokens: Mapping[str, int] = {}  # counts, by their metrics' names
-    no_room: bool = False  # the chat fills a local model's context, so there is no reply
+    no_room: bool = False  # the chat fills the model's context, so there is no reply
 
 
 @dataclass

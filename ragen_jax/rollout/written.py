@@ -74,8 +74,9 @@ def _take_turns(messages: Sequence[Message]) -> bool:
 class PlainChats:
     """The chat format, in which the model's template lays out every message."""
 
-    def __init__(self, encoder: ChatEncoder) -> None:
-        self._encoder, self._checked = encoder, set[str]()
+    def __init__(self, encoder: ChatEncoder, *, sampled: bool = False) -> None:
+        """Replies that this model has `sampled` are in its own syntax already, and are kept."""
+        self._encoder, self._checked, self._sampled = encoder, set[str](), sampled
         asked = encoder.render([{"role": "user", "content": chat.USER_MARK}], Preamble())
         self._opened = THINK * asked.rstrip().endswith(THINK)  # by the template itself
 
@@ -96,6 +97,8 @@ class PlainChats:
                 yield Piece(self._encoder.later(messages[at + 1 : end]))
 
     def _reply_ids(self, message: Message) -> list[int]:
+        if self._sampled:
+            return self._encoder.written({"content": message["content"]})
         text = as_reply_text(message)
         if not (calls := parsed(text).get("tool_calls")):
             if self._opened and text.startswith(self._opened):

@@ -42,7 +42,8 @@ def test_a_function_that_repeats_the_models_replies_reads_and_scores_as_it_did(m
         assert ours["messages"] == theirs["messages"]
         same = theirs["metadata"].keys() - {"entropy", "n_tokens", "cut_replies"}
         assert all(ours["metadata"][name] == theirs["metadata"][name] for name in same)
-    assert again.metrics.keys() >= {f"CoordFrozenLake/{name}" for name in result.metrics}
+    lacking = [x for x in result.metrics if f"CoordFrozenLake/{x}" not in again.metrics]
+    assert lacking == ["tokens"]
 
 
 def test_the_splits_share_no_level():

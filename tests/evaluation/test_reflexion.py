@@ -92,16 +92,40 @@ def test_a_retry_has_luck_of_its_own_which_both_arms_share():
     assert reflexion == retries and retries[0] < retries[2]
 
 
-def test_a_failed_request_leaves_its_episode_out_of_both_arms():
-    asked = []
-
+def test_a_failure_after_the_first_trial_loses_that_trial_and_leaves_no_episode_out():
     def reply(chat):
-        asked.extend([chat] * (chat[0]["content"] == REVIEWER))
-        return None if asked[:1] and asked[0] is chat else needs_its_note(chat)
+        if chat[0]["content"] == REVIEWER:
+            return NOTE if len(chat[1]["content"]) % 2 else None
+        return None if NOTE in chat[0]["content"] else IDLE
 
     metrics, episodes = evaluated(reply)
-    assert metrics["request_failed"] == 1 / 6 and by_trial(metrics) == [[0, 1, 1], [0, 0, 0]]
-    assert episodes[0]["metadata"]["success"] is None
+    assert (metrics["request_failed"], metrics["disturbed"]) == (0, 1)
+    assert by_trial(metrics) == [[0] * 3] * 2
+    assert {x["metadata"]["success"] for x in episodes} == {False}
+
+
+def test_episodes_without_a_verdict_are_in_no_rate_whatever_their_chunk(tmp_path):
+    rows = [{"prompt": f"Say {n}.", "n": n} for n in range(40)]
+    (file := tmp_path / "rows.json").write_text(json.dumps(rows))
+    code = "def paid(n, **_): return [0.0] * len(n)\n"
+    (tmp_path / "mine.py").write_text(code + "def odd(n, **_): return [x % 2 or None for x in n]")
+    own = {"data": str(file), "reward": f"{tmp_path}/mine.py:paid,{tmp_path}/mine.py:odd"}
+    settings = {f"envs.Mine.{name}": x for name, x in (own | {"success": "odd"}).items()}
+    metrics, episodes = evaluated(str, "reflexion", "questions", settings | {"eval.batch": 1})
+    assert {x["metadata"]["success"] for x in episodes} == {True, None}
+    assert by_trial(metrics) == [[1] * 3] * 2
+
+
+def test_a_function_is_offered_no_tools_for_a_reflection():
+    offered = set()
+
+    def agent(chats, tools):
+        offered.add((chats[0][0]["content"] == REVIEWER, len(tools)))
+        return ["0"] * len(chats)
+
+    config = ragen_jax.load_config("lockers", {"eval.groups": 2, "eval.method": "reflexion"})
+    ragen_jax.evaluate(config, agent=agent)
+    assert offered == {(False, 1), (True, 0)}
 
 
 @pytest.mark.parametrize(("room", "shown"), [(3, [10, 5, 2]), (-1, [10, 5, 2, 1, 0])])
@@ -148,7 +172,13 @@ def test_in_a_chat_the_notes_follow_each_rows_own_system_prompt(tmp_path):
 def test_through_an_api_every_trial_and_reflection_counts_in_the_tokens(tmp_path, capsys):
     flags = [f"--config.{name}={x}" for name, x in SOKOBAN.items()]
     flags += ["--method=reflexion", "--api_model=m", f"--config.output.dir={tmp_path}"]
-    with serving(lambda request, _: completion(needs_its_note(request["messages"]))) as server:
+
+    def answer(request, _):
+        if request["messages"][-1]["content"].count("You:\n") > 5:
+            return 400, {"error": "The prompt is too long."}
+        return completion(needs_its_note(request["messages"]))
+
+    with serving(answer) as server:
         assert main(["eval", "--config=sokoban", f"--api={server.url}", *flags]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"plain retries\n +1 +0.0% +0.0%\n +2 +100.0% +0.0%\n", printed)
@@ -156,7 +186,8 @@ def test_through_an_api_every_trial_and_reflection_counts_in_the_tokens(tmp_path
         float(re.search(rf"Sokoban/{x}: (.*)", printed)[1]) for x in ("turns", "tokens")
     )
     assert tokens == pytest.approx(7 * (turns + 1), abs=0.01)
-    assert len(server.requests) == round(6 * (turns + 1 + 2 * 10))
+    assert len(server.requests) == round(6 * (turns + 2 + 2 * 10))
+    assert f"prompt_tokens: {100 * (turns + 1):.1f}"[:-2] in printed and "failed." not in printed
 
 
 @pytest.mark.parametrize(
@@ -210,5 +241,5 @@ def test_a_local_model_answers_chats_as_it_plays_a_rollout(settings):
     assert reflected.metrics["retries@1"] == own.result(actor, 0, int).metrics["success"]
     for episode, first in zip(reflected.episodes, theirs, strict=True):
         assert episode.metrics["trials"] == 2 - first.metrics["success"]
-        spent = episode.metrics["total_tokens"] - first.metrics["n_tokens"]
-        assert first.metrics["success"] or 0 < spent - (episode.metrics["n_tokens"] or 0) <= 8
+        further = episode.metrics["n_tokens"] - first.metrics["n_tokens"]
+        assert (further > len(episode.turns)) != first.metrics["success"]
