@@ -27,15 +27,17 @@ TUNED = {
         "train.groups": 16,
         "train.group_size": 2,
         "train.minibatch": 96,
-        "train.steps": 100,
-        "train.eval_every": 25,
+        "train.steps": 150,
+        "train.eval_every": 50,
         "eval.groups": 256,
         # A game's length is mostly luck, so a slide answers for the merges that soon follow it.
         "algorithm.estimator": "bi_level_gae",
         "algorithm.turn_gamma": 0.3,
+        # Returns are large here, and a new critic's pull on the shared trunk can break the format.
+        "algorithm.value_coef": 0.005,
         "filter.value": 1.0,
-        "optimizer.actor_rate": 2e-3,
-        "optimizer.decay_steps": 100,
+        "optimizer.warmup_steps": 10,
+        "optimizer.decay_steps": 150,
         "diagnostics.collapse_every": 0,
     },
     "smollm2-135m": {
