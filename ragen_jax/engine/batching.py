@@ -18,7 +18,7 @@ from ragen_jax.engine.network import Network
 from ragen_jax.sharding import PyTree, constrain, row_shards
 from ragen_jax.text.span import Tokens, resize, take
 
-_WIDTH_STEP, _NARROWEST = 8, 64
+_WIDTH_STEP, _NARROWEST, _WIDE = 8, 64, 256
 _TOKENS_WORTH_COMPILING = 16  # a width must have this many times `worth_compiling` activations
 
 Carry = TypeVar("Carry")
@@ -171,7 +171,8 @@ def static_widths(network: Network, usual: int, capacity: int) -> list[int]:
     widest = min(usual, capacity * tuning.narrow_share)
     widths = {_WIDTH_STEP * math.ceil(widest * x / _WIDTH_STEP) for x in tuning.width_shares}
     narrower = sorted(x for x in widths if max(_NARROWEST, worth) <= x < capacity)
-    if not narrower and capacity >= max(_NARROWEST, 3 * usual):  # as a window's turns often are
+    roomy = capacity >= max(_NARROWEST, 3 * usual) or capacity >= max(_WIDE, 2 * usual)
+    if not narrower and roomy:  # as a window's turns often are
         narrower = [max(widths)]
     return [*narrower, capacity]
 

@@ -41,6 +41,7 @@ from ragen_jax.training.memory import micro_batch_tokens
 from ragen_jax.waits import waiting
 
 _SURVEYED_EPISODES = 1024
+_TURNS_AN_INSTRUCTION = 32  # or long episodes would crowd it out of the built-in vocabulary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +188,8 @@ def builtin_tokenizer(config: ConfigDict, envs: VectorEnv, found: Survey) -> Tok
         return tokenizer.with_template(config.model.chat_template)
     texts = [text for episode in found.messages + found.replies for text in episode]
     instructions = envs.instructions
-    texts += [instructions[spec] for spec in found.specs]
+    for spec, messages in zip(found.specs, found.messages, strict=True):
+        texts += [instructions[spec]] * -(-len(messages) // _TURNS_AN_INSTRUCTION)
     if config.rollout.context_mode == "single_turn":
         texts += [PLAYED + text + END_OF_TURN for episode in found.actions for text in episode]
     tokenizer = train_tokenizer(texts + more, config.builtin.vocab_size, tags)

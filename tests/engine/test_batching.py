@@ -90,6 +90,11 @@ def test_short_rows_get_a_width_of_their_own_only_in_far_more_room(capacity, wid
     assert static_widths(ACCELERATOR, 43, capacity) == widths
 
 
+def test_a_small_model_does_not_pad_long_rows_to_over_twice_their_length():
+    small = network_of(QWEN, worth_compiling=2**30)
+    assert static_widths(small, 155, 393) == [160, 393] and static_widths(small, 155, 300) == [300]
+
+
 def test_the_batch_shrinks_as_rows_finish():
     def advance(cache, work):
         left, sizes = work
