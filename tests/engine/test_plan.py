@@ -111,9 +111,9 @@ def test_adapters_make_a_token_copy_no_weights():
 
 
 def test_a_step_on_host_environments_is_planned_program_by_program(capsys):
-    flags = ["--config.rollout.context_mode=single_turn", "--config.rollout.window=2"]
+    flags = ["--config.rollout.context_mode=single_turn", "--config.strata.enabled=true"]
     flags += ["--config.rollout.max_context=32000", "--dry_run", "--target=h100", "--devices=2"]
-    assert main(["train", "--config=strata_webshop", *flags]) == 0
+    assert main(["train", "--config=lockers", *flags]) == 0
     reckoned, compiled = capsys.readouterr().out.split("Compiling the step's programs")
     sizes = dict(re.findall(r"(?m)^  (\w.*?) +([\d.]+) GB$", compiled))
     assert list(sizes) == ["the start of the episodes", "a turn", "their end", "the update"]
