@@ -13,7 +13,7 @@ from ragen_jax.envs.config import EpisodeConfig
 from ragen_jax.envs.host.environment import HostEnvironment
 from ragen_jax.envs.order import Place, task_numbers
 from ragen_jax.envs.spec import EnvSpec
-from ragen_jax.rollout.policy import roll_out
+from ragen_jax.rollout.policy import generate_stage, roll_out
 from ragen_jax.step import step_keys
 from ragen_jax.training.compiling import make_host_step, make_step, place_inputs
 from ragen_jax.training.experiment import build_experiment
@@ -84,7 +84,8 @@ def spans(span):
 def test_the_same_tokens_and_rewards(taught, changes, caplog):
     with jax.log_compiles():
         _, (ours, theirs) = both(*taught, changes, jax.random.key(3))
-    assert caplog.text.count("Finished XLA compilation of jit(_generate)") == 1  # for all turns
+    compiled = f"Finished XLA compilation of jit({generate_stage.__name__})"
+    assert caplog.text.count(compiled) == 1  # for all turns
 
     def texts(played):
         extras = [x.tokens for x in played.extras or () if x]
