@@ -37,6 +37,16 @@ def pytest_collection_modifyitems(items):
         items[:] = [x for x in items if not {"reference", "samples"} & set(x.fixturenames)]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _forget_programs():
+    """Or a worker would hold every file's compiled programs and models: over 8 GB."""
+    yield
+    import jax  # not before the variables above are set
+
+    jax.clear_caches()
+    gc.collect()
+
+
 @pytest.fixture(scope="session")
 def reference():
     return Path(_DATA, "reference")
