@@ -39,8 +39,7 @@ def train_step(
 ) -> tuple[TrainState, Report]:
     """The policy plays a batch of episodes, and learns from them."""
     trajectories = play(config, state, frozen, codec, seed)
-    state, report = learn(config, state, frozen, trajectories, seed)
-    return state, samples.with_episodes(report, trajectories)
+    return learn(config, state, frozen, trajectories, seed)
 
 
 def play(
@@ -73,6 +72,7 @@ def learn(
     state = update(total_loss, state, frozen, sub_batches, targets, report)
 
     samples.choose(config.diagnostics.saved_groups, batch, selection, targets[0], key, report)
+    report = samples.with_episodes(report, trajectories)
     return measures.end_step(state, report), report
 
 

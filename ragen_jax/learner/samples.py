@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from ragen_jax.algos.filters import Selection
@@ -50,7 +51,7 @@ def choose(
 
 
 def with_episodes(report: dict[str, Any], trajectories: Trajectories) -> dict[str, Any]:
-    """Apart from `choose`, so that a host environment's texts need never go to a device."""
+    """Call it under `jit`: a program an array is slow, and can deadlock several CPU processes."""
     if SAMPLE not in report:
         return report
     dialogue = trajectories.dialogue._replace(system_prefixes=None, prompts=None)  # type: ignore[arg-type]
@@ -58,3 +59,9 @@ def with_episodes(report: dict[str, Any], trajectories: Trajectories) -> dict[st
     sample, read = report[SAMPLE], trajectories._replace(dialogue=dialogue, turns=turns)
     own = jax.tree.map(lambda x: x[sample.rows], read)
     return report | {SAMPLE: sample._replace(trajectories=own)}
+
+
+def with_info(sample: Sample, info: np.ndarray) -> Sample:
+    """Adds what a host environment said of each episode, which never goes to a device."""
+    own = info[np.asarray(sample.rows)]
+    return sample._replace(trajectories=sample.trajectories._replace(info=own))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Key
 from ragen_jax import step
 from ragen_jax.algos.calls import Report
 from ragen_jax.evaluation.metrics import means_of
-from ragen_jax.learner.samples import with_episodes
+from ragen_jax.learner.samples import SAMPLE, with_info
 from ragen_jax.learner.state import Frozen, TrainState
 from ragen_jax.sharding import PyTree, replicated, weight_shardings
 from ragen_jax.step import StepConfig
@@ -42,7 +42,9 @@ def make_host_step(config: StepConfig, mesh: Mesh, like: TrainState) -> Step:
         state, report = learn(state, frozen, trajectories._replace(info=None), seed)
         # Its names come and go, and each set of them would be a program of its own.
         report["train"] |= means_of(trajectories.info)
-        return state, with_episodes(report, trajectories)
+        if SAMPLE in report and trajectories.info is not None:
+            report[SAMPLE] = with_info(report[SAMPLE], trajectories.info)
+        return state, report
 
     return train_step
 

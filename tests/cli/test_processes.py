@@ -76,6 +76,9 @@ def test_two_processes_train_as_one(start, tmp_path, config, own):
     printed = [finish() for finish in hosts]
     start(4, tmp_path / "one", mesh, config=config)()
     assert ["Devices: 4 x cpu" in text for text in printed] == [True, False]
+    # Many small programs that wait behind the update can deadlock the processes.
+    assert "jit(gather)" not in printed[0].partition("jit(learn)")[2]
+    assert ("jit(learn)" in printed[0]) == bool(own)
     assert len(list((tmp_path / "two/tensorboard").iterdir())) == 1
     assert_same_training(tmp_path / "two", tmp_path / "one")
 
