@@ -51,7 +51,7 @@ def choose(
 
 
 def with_episodes(report: dict[str, Any], trajectories: Trajectories) -> dict[str, Any]:
-    """Call it under `jit`: a program an array is slow, and can deadlock several CPU processes."""
+    """Call it under `jit`. Indexing each array eagerly is slow, and can deadlock CPU processes."""
     if SAMPLE not in report:
         return report
     dialogue = trajectories.dialogue._replace(system_prefixes=None, prompts=None)  # type: ignore[arg-type]
